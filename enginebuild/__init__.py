@@ -1,0 +1,3 @@
+"""Make for TensorRT engines."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,17 @@
+"""The failures that we can explain. Any other exception is a bug, and is shown with its traceback."""
+
+
+class Error(Exception):
+    """A failure whose message says what happened and what to do about it."""
+
+
+class UsageError(Error):
+    """A bad spec, flag or goal: nothing was built."""
+
+
+class StepError(Error):
+    """A step can't produce its result."""
+
+
+class Unavailable(StepError):
+    """This machine lacks a package or a GPU that a step needs."""

@@ -1,0 +1,1 @@
+"""ONNX graphs in workers: reading, writing, typing and running them, at any size."""

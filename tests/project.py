@@ -1,0 +1,92 @@
+"""A project in a temporary folder, driven through the real command."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+REPO = Path(__file__).parent.parent
+
+
+@dataclass
+class Run:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def text(self):
+        return self.out + self.err
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def steps(self):
+        return {step["id"]: step for step in self.json["steps"]}
+
+    def having(self, status):
+        return {name for name, step in self.steps.items() if step["status"] == status}
+
+    @property
+    def built(self):
+        return self.having("built")
+
+    @property
+    def error(self):
+        return "\n".join(step["error"] for step in self.steps.values() if step["status"] == "failed")
+
+
+class Project:
+    def __init__(self, root, cache):
+        self.root, self.cache = root, cache
+        root.mkdir(parents=True, exist_ok=True)
+        self.env = {
+            **os.environ,
+            "ENGINEBUILD_CACHE_DIR": str(cache),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(REPO), os.environ.get("PYTHONPATH")])),
+            "COLUMNS": "200",
+        }
+        self.env.pop("ENGINEBUILD_REMOTE", None)
+
+    def __truediv__(self, name):
+        return self.root / name
+
+    def write(self, name, content):
+        """Write text (dedented), bytes or an ONNX model."""
+        path = self / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, str):
+            content = textwrap.dedent(content).encode()
+        path.write_bytes(content if isinstance(content, bytes) else content.SerializeToString())
+        return path
+
+    def spec(self, models, **rest):
+        self.write("engines.yaml", yaml.safe_dump({"version": 1, **rest, "models": models}, sort_keys=False))
+
+    def start(self, *args, env=None, **options):
+        command = [sys.executable, "-m", "enginebuild", *map(str, args)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(command, cwd=self.root, env={**self.env, **(env or {})}, **pipes, **options)
+
+    def run(self, *args, code=0, env=None):
+        """Run a command, and assert its exit status unless `code` is None."""
+        process = self.start(*args, env=env)
+        out, err = process.communicate()
+        assert code in (None, process.returncode), f"exit {process.returncode}\n{err}\n{out}"
+        return Run(process.returncode, out, err)
+
+    def make(self, *args, **options):
+        return self.run("make", "--json", *args, **options)
+
+    @property
+    def manifest(self):
+        """The manifest's artifacts, by path."""
+        document = json.loads((self / "build/manifest.json").read_text())
+        return {artifact["path"]: artifact for artifact in document["artifacts"]}
