@@ -1,6 +1,15 @@
 """The `options` key of a model or a target."""
 
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
 from enginebuild.spec.values import Many, Path, Section, Size
+
+
+def _flags(names: list[str]) -> list[str]:
+    """One spelling and one order, so that neither changes an engine's key."""
+    return sorted({name.rpartition(".")[2].strip().upper() for name in names})
 
 
 class Options(Section):
@@ -8,7 +17,25 @@ class Options(Section):
 
     workspace: Size | None = None
     """The most scratch memory that a layer may use: `8GiB`."""
+    level: Annotated[int, Field(ge=0, le=5)] | None = None
+    """The optimisation level, from 0 (builds fastest) to 5 (tries most kernels). TensorRT's default is 3."""
+    tf32: bool | None = None
+    """Whether fp32 products may round their factors to 10 bits of mantissa. TensorRT's default is true."""
+    sparsity: bool | None = None
+    """Use sparse kernels for weights that have a 2:4 pattern."""
+    hardware_compatibility: Literal["ampere_plus", "same_compute_capability"] | None = None
+    """Let a `tensorrt` engine run on other GPUs than the one that built it."""
+    version_compatible: bool | None = None
+    """Let later TensorRT versions load the engine."""
+    refit: bool | None = None
+    """Let the engine's weights be replaced after the build."""
+    weight_streaming: bool | None = None
+    """Let weights stay in host memory, for models larger than the GPU's."""
     plugins: Many[Path] = []
     """Plugin libraries to load."""
+    flags: Annotated[Many[str], AfterValidator(_flags)] = []
+    """Any other members of TensorRT's BuilderFlag, by name: `[STRICT_NANS]`."""
     timing_cache: Path | None = None
     """A timing cache to build from, for repeatable tactics. It is part of the engine's key."""
+    fail_on_timing_miss: bool | None = None
+    """Fail, rather than time a layer that `timing_cache` lacks."""

@@ -1,0 +1,201 @@
+"""Build an engine from an ONNX file: one routine for TensorRT 10, 11 and RTX.
+
+TensorRT fails by returning None, by logging a warning over a broken engine, or by dying. The first two become
+a Refusal with all that it said; for the last, each node and phase is announced before it starts.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from enginebuild.errors import StepError, Unavailable
+from enginebuild.gpu import Gpu
+from enginebuild.store.timing import Shelf
+from enginebuild.trt import options, profiles, tactics
+from enginebuild.trt.library import CLASSIC, RTX, Library, Listener, Log, echo, load
+from enginebuild.trt.profiles import Profile
+
+Say = Callable[[str], None]
+
+_PARSING = "Parsing node: "
+_BROKEN = ("are not self-consistent",)
+"""Warnings after which TensorRT hands over an engine that fails at some size."""
+_NO_DRIVER = ("CUDA driver version is insufficient", "no CUDA-capable device")
+
+
+@dataclass(frozen=True)
+class Request:
+    builder: str
+    inputs: Sequence[Mapping[str, Any]]
+    """The `inputs` of the graph's signature."""
+    profiles: Sequence[Profile] = ()
+    feeds: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    capabilities: Sequence[int] | Literal["local"] = ()
+    """The GPUs that RTX builds for; none makes a portable engine."""
+    gpu: Gpu | None = None
+    cache: Path | None = None
+    """The cache folder, for timing data."""
+
+
+class Refusal(StepError):
+    """TensorRT will not make a sound engine of this graph. The message is in its own words."""
+
+    def __init__(self, summary: str, errors: list[dict[str, str]], log: list[str]) -> None:
+        self.errors = errors
+        """The parser's errors: node, operator and description. The first two may be empty."""
+        self.log = log
+        """The logger's errors and warnings."""
+        parsed = [
+            f"parser, at {e['node']} [{e['operator']}]: " * bool(e["node"] or e["operator"])
+            + e["description"]
+            for e in errors
+        ]
+        super().__init__("\n  ".join([summary, *parsed, *log]))
+
+
+def build(
+    model: Path,
+    request: Request,
+    plan: Path | None = None,
+    phase: Say = lambda text: None,
+    warn: Say = lambda text: None,
+    listener: Listener | None = echo,
+) -> dict[str, list[dict[str, Any]]]:
+    """Build `model`, write the engine to `plan` if given, and return its signature.
+
+    Raises Refusal where the graph is at fault, and another StepError where the request or the machine is.
+    """
+    library = load(request.builder)
+
+    def hear(severity: str, message: str) -> None:
+        if listener:
+            listener(severity, message)
+        if message.startswith(_PARSING):
+            phase(f"parsing {message.removeprefix(_PARSING)}")
+
+    with library.listen(hear) as log:
+        library.load_plugins(request.options.get("plugins", []))
+        data, signature = _build(library, log, model, request, phase, warn)
+    for text in dict.fromkeys(log.errors):
+        warn(f"TensorRT built the engine, but logged an error: {text}")
+    if plan:
+        phase("writing the engine")
+        with plan.open("wb") as file:
+            file.write(data)
+    return signature
+
+
+def _build(
+    library: Library, log: Log, model: Path, request: Request, phase: Say, warn: Say
+) -> tuple[Any, dict[str, list[dict[str, Any]]]]:
+    trt = library.trt
+    try:
+        builder = trt.Builder(library.logger)
+    except TypeError:  # pybind11's word for a null pointer
+        raise Unavailable(f"{library} can't start: it needs an NVIDIA GPU and driver{log.quoted()}") from None
+    config = builder.create_builder_config()
+    options.apply(library, config, request.options)
+    listed = library.name != RTX or _aim(library, config, request)
+
+    phase("parsing")
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, library.logger)  # it owns the weights, so it must outlive the build
+    if not parser.parse_from_file(str(model)):
+        raise _refusal(f"the parser of {library} refused the graph", log, _errors(parser))
+    dims = {entry["name"]: entry["shape"] for entry in request.inputs}
+    values = {name: feed["values"] for name, feed in request.feeds.items() if feed.get("values") is not None}
+    if unranged := profiles.unranged(network, values):
+        raise StepError("\n".join(unranged))
+    profiles.add(builder, config, network, request.profiles, dims, values)
+
+    phase("building")
+    config.progress_monitor = _monitor(trt, phase)
+    with tactics.remembered(library, config, request.options, _shelf(library, request), warn):
+        data = builder.build_serialized_network(network, config)
+    _judge(library, log, data, request)
+    if not listed:
+        _prove(library, data, request, warn)
+    return data, profiles.signature(network, dims)
+
+
+def _aim(library: Library, config: Any, request: Request) -> bool:
+    local = request.gpu.sm if request.gpu else None
+    if not isinstance(request.capabilities, str):
+        return options.aim(library, config, request.capabilities, local)
+    if local is None:
+        raise Unavailable("the target asks for the local GPU, and there is none: name one, as in `gpu: sm89`")
+    return options.aim(library, config, [local], local)
+
+
+def _shelf(library: Library, request: Request) -> Shelf | None:
+    if library.name == CLASSIC and request.cache and request.gpu:
+        return Shelf.of(request.cache, request.gpu, library.name, library.version)
+    return None
+
+
+def _errors(parser: Any) -> list[dict[str, str]]:
+    errors = [parser.get_error(index) for index in range(parser.num_errors)]
+    return [
+        {"node": error.node_name(), "operator": error.node_operator(), "description": error.desc().strip()}
+        for error in errors
+    ]
+
+
+def _judge(library: Library, log: Log, data: Any, request: Request) -> None:
+    if data is not None:
+        if any(mark in text for text in log.complaints for mark in _BROKEN):
+            raise _refusal(f"{library} built an engine that can't run at every size of its profiles", log, [])
+    elif request.options.get("fail_on_timing_miss") and any("cache" in text.lower() for text in log.errors):
+        raise StepError(
+            f"{request.options['timing_cache']} lacks a layer of this model. Build once without the options "
+            f"timing_cache and fail_on_timing_miss, then run `enginebuild timing export`{log.quoted()}"
+        )
+    else:
+        silent = "" if log.complaints else ", and logged no reason"
+        raise _refusal(f"{library} returned no engine{silent}", log, [])
+
+
+def _refusal(summary: str, log: Log, errors: list[dict[str, str]]) -> Refusal:
+    """Without a GPU, RTX follows a real error with one about the driver, which would mislead."""
+    lines = [
+        f"(this may be only because there is no GPU) {text}" if any(m in text for m in _NO_DRIVER) else text
+        for text in log.complaints
+    ]
+    return Refusal(summary, errors, lines)
+
+
+def _prove(library: Library, data: Any, request: Request, warn: Say) -> None:
+    """For a GPU that it does not list, RTX 1.4 builds a sound engine, and 1.7 one that loads nowhere."""
+    assert request.gpu
+    trt = library.trt
+    unlisted = f"{library} does not list the {request.gpu.name} (sm{request.gpu.sm})"
+    with library.listen() as log:
+        runtime = trt.Runtime(library.logger)
+        runtime.engine_host_code_allowed = True
+        if runtime.deserialize_cuda_engine(data) is None:
+            raise StepError(
+                f"{unlisted}, and its engine does not load there: use `builder: tensorrt`{log.quoted()}"
+            )
+    warn(f"{unlisted}, but its engine loads there")
+
+
+def _monitor(trt: Any, phase: Say) -> Any:
+    running: list[str] = []
+
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        def phase_start(self, name: str, parent: str | None, steps: int) -> None:
+            running.append(name)
+            phase(name)
+
+        def step_complete(self, name: str, step: int) -> bool:
+            return True
+
+        def phase_finish(self, name: str) -> None:
+            if name in running:
+                running.remove(name)
+            if running:
+                phase(running[-1])
+
+    return Monitor()
