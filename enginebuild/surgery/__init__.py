@@ -1,0 +1,1 @@
+"""Repair ONNX graphs for TensorRT, and explain the ones that it still refuses."""

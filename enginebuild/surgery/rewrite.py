@@ -1,0 +1,51 @@
+"""What a rewrite is: a test on one node, and a function that writes the nodes to take its place."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import onnx_graphsurgeon as gs
+
+from enginebuild.surgery import nodes
+from enginebuild.surgery.builder import Builder
+
+Apply = Callable[[gs.Node, Builder], gs.Tensor | Sequence[gs.Tensor | None]]
+"""Returns the tensors that replace the node's outputs. What it writes is rewritten in its turn."""
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    name: str
+    """What reports and `graph.allow` call it. Rewrites of one family may share a name."""
+    summary: str
+    when: Literal["always", "refused", "allowed"] = "always"
+    """`refused`: equal but slower, so only after a parser's refusal. `allowed`: only under `graph.allow`."""
+    problem: str = ""
+    """For `allowed`: what is wrong with a node that matches."""
+    otherwise: Literal["fail", "warn", "try"] = "try"
+    """For `allowed`: what prepare does with a match that is not allowed. `try` leaves it to the builder."""
+    guesses: bool = False
+    """It changes what the graph computes, so the checks compare against the changed graph."""
+
+    def rule(
+        self, *ops: str, where: Callable[[gs.Node], Any] = lambda node: True, late: bool = False
+    ) -> Callable[[Apply], "Rule"]:
+        """Decorate a function that does this rewrite for some operators (all, if none is named)."""
+        return lambda apply: Rule(self, frozenset(ops), where, apply, late)
+
+    def advice(self) -> str:
+        """What to tell someone whose graph has a match that is not allowed."""
+        return f"{self.problem}\nThere is a rewrite: {self.summary}. To use it, add to the model:"
+
+
+@dataclass(frozen=True)
+class Rule:
+    rewrite: Rewrite
+    ops: frozenset[str]
+    where: Callable[[gs.Node], Any]
+    apply: Apply
+    late: bool
+    """Wait until the other rules are done, and the nodes that they made useless are gone."""
+
+    def matches(self, node: gs.Node) -> bool:
+        return (not self.ops or nodes.kind(node) in self.ops) and bool(self.where(node))

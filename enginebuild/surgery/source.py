@@ -1,0 +1,61 @@
+"""Read a file that claims to be ONNX, and say what it is instead when it is not."""
+
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+import onnx_graphsurgeon as gs
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+
+from enginebuild.errors import StepError
+from enginebuild.graphs import files
+from enginebuild.surgery import nodes, structure
+
+_IMPOSTORS = {
+    b"version https://git-lfs": "a Git LFS pointer, not the model: run `git lfs pull`",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint, not ONNX: load that with `torch:`",
+    b"\x80\x02": "a pickle, such as a PyTorch checkpoint, not ONNX: load that with `torch:`",
+    b"ftrt": "a TensorRT engine, not ONNX: name the file that it was built from",
+    b"<": "a web page, not ONNX: download the raw file again",
+}
+
+
+def load(path: Path, shown: str) -> gs.Graph:
+    """The graph in `path`, tidy, with unique names and its functions inlined. Messages call the file `shown`."""
+    model = _parse(path, shown)
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    graph = files.from_proto(model, path.parent)
+    for node in nodes.every(graph):
+        node.domain = None if node.domain in ("", "ai.onnx") else node.domain
+    # Weights must be listed as inputs up to version 3, and graphsurgeon does not list them.
+    graph.ir_version = max(graph.ir_version or 0, 7)
+    structure.name_uniquely(graph)
+    structure.tidy(graph)
+    return graph
+
+
+def _parse(path: Path, shown: str) -> onnx.ModelProto:
+    if not path.is_file():
+        raise StepError(
+            f"{shown} {'is a folder: name the ONNX file in it' if path.is_dir() else 'does not exist'}"
+        )
+    with path.open("rb") as file:
+        head = file.read(64)
+    for magic, verdict in _IMPOSTORS.items():
+        if head.lstrip().startswith(magic):
+            raise StepError(f"{shown} is {verdict}")
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        size = path.stat().st_size
+        raise StepError(
+            f"{shown} ({size:,} bytes) is truncated, or is not ONNX: copy or export it again"
+        ) from None
+    if not model.graph.output:
+        raise StepError(
+            f"{shown} {'holds no graph with outputs' if head else 'is empty'}: copy or export it again"
+        )
+    if not model.opset_import:
+        raise StepError(f"{shown} names no opset, so it may be truncated: copy or export it again")
+    return model

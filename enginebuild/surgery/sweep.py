@@ -1,0 +1,105 @@
+"""One walk over a graph, in order: type each node, then fold it, or rewrite it and walk what replaces it."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from enginebuild.surgery import folding, inference, nodes, structure, symbols
+from enginebuild.surgery.builder import Builder
+from enginebuild.surgery.rewrite import Rewrite, Rule
+
+
+class Sweep:
+    """Edits a tidy graph with unique names in place, and leaves it so."""
+
+    def __init__(self, graph: gs.Graph) -> None:
+        self.graph = graph
+        self.applied: Counter[Rewrite] = Counter()
+        self.faults: dict[str, str] = {}
+        """What ONNX finds wrong with nodes, by their names."""
+        self._names = structure.Names.of(graph)
+        self._known: symbols.Known = {}
+
+    def run(self, rules: Sequence[Rule] = ()) -> "Sweep":
+        self._walk(self.graph, [rule for rule in rules if not rule.late])
+        structure.tidy(self.graph)
+        if any(rule.matches(node) for rule in rules if rule.late for node in nodes.every(self.graph)):
+            self._walk(self.graph, rules)
+            structure.tidy(self.graph)
+        return self
+
+    def report(self) -> list[dict[str, Any]]:
+        """The `rewrites` fact."""
+        return [{"name": r.name, "count": count, "summary": r.summary} for r, count in self.applied.items()]
+
+    def _walk(self, scope: gs.Graph, rules: Sequence[Rule]) -> None:
+        pending, kept = list(reversed(scope.nodes)), []
+        returned = {id(tensor) for tensor in scope.outputs}
+        while pending:
+            node = pending.pop()
+            replacement = self._visit(node, rules, returned)
+            if replacement is None:
+                kept.append(node)
+            else:
+                pending += reversed(replacement)
+        scope.nodes = kept
+
+    def _visit(self, node: gs.Node, rules: Sequence[Rule], returned: set[int]) -> list[gs.Node] | None:
+        for index, tensor in enumerate(node.inputs):
+            if (source := nodes.origin(tensor)) is not tensor:
+                node.inputs[index] = source
+        build = Builder(node.name, self._names, self.graph.opset)
+        if nodes.kind(node) == "If" and (condition := nodes.value(node.inputs[0])) is not None:
+            branch = node.attrs["then_branch" if condition.item() else "else_branch"]
+            return _replace(node, build.inline(branch, []), build)
+        inference.enter(node)
+        for body in node.subgraphs():
+            self._walk(body, rules)
+            structure.tidy(body)
+        if node.op != "Constant" and (fault := inference.infer(node, self.graph.opset, self._known)):
+            self.faults[node.name] = fault
+        if (values := self._values(node)) is not None:
+            return _fold(node, values, build, returned)
+        for rule in rules:
+            if rule.matches(node):
+                self.applied[rule.rewrite] += 1
+                results = rule.apply(node, build)
+                return _replace(node, [results] if isinstance(results, gs.Tensor) else results, build)
+        return None
+
+    def _values(self, node: gs.Node) -> Sequence[Any] | None:
+        if node.op == "Identity" and isinstance(node.inputs[0], gs.Constant):
+            return None  # its readers skip it
+        if node.name not in self.faults and (found := symbols.follow(node, self._known)) is not None:
+            if all(isinstance(element, int) for element in found.flat):
+                return [found.astype(nodes.dtype(node.outputs[0]) or np.int64)]
+            self._known[node.outputs[0].name] = found
+        return folding.fold(node, self.graph.opset)
+
+
+def _fold(node: gs.Node, values: Sequence[Any], build: Builder, returned: set[int]) -> list[gs.Node]:
+    outputs = list(node.outputs)
+    structure.detach(node)
+    for tensor, array in zip(outputs, values, strict=True):
+        if id(tensor) in returned:  # parsers want every output to come from a node
+            _join(gs.Constant(build.names.fresh(f"{tensor.name}~value"), array), tensor, build)
+        else:
+            tensor.to_constant(array)
+    return build.made
+
+
+def _replace(node: gs.Node, results: Iterable[gs.Tensor | None], build: Builder) -> list[gs.Node]:
+    """Join the results to the old outputs, which the rest of the graph holds. Readers then skip the joins."""
+    outputs = list(node.outputs)
+    structure.detach(node)
+    for old, new in zip(outputs, results, strict=False):
+        if new is not None and old.name:
+            _join(new, old, build)
+    return build.made
+
+
+def _join(new: gs.Tensor, old: gs.Variable, build: Builder) -> None:
+    build.made.append(gs.Node("Identity", build.names.fresh(f"{build.stem}~Identity"), {}, [new], [old]))
