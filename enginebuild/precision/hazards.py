@@ -5,6 +5,7 @@ What only values can show is left to mending.
 """
 
 import math
+from collections.abc import Set
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -38,9 +39,11 @@ _TAMES = {"Div", "Log", "Reciprocal", "Sqrt", "Tanh"}
 _WEIGHTS = 1024
 
 
-def clamp_sentinels(graph: gs.Graph, element: int, spared: set[str]) -> None:
+def clamp_sentinels(graph: gs.Graph, element: int, spared: Set[str]) -> None:
     """Shrink constants that stand for infinity, such as an attention mask's, before they become it."""
     for _, node in nodes.walk(graph):
+        if node.op == "ConstantOfShape":  # copies of a graph share their attributes
+            node.attrs = {key: value.copy() for key, value in node.attrs.items()}
         for tensor in (*node.inputs, *node.attrs.values()):
             if not _is_float_constant(tensor) or node.op in ("Conv", "Gemm", "Div", *nodes.QDQ):
                 continue

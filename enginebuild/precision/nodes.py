@@ -80,11 +80,10 @@ def numpy_type(element: int) -> np.dtype[Any]:
 
 
 def values(constant: gs.Constant) -> NDArray[Any]:
-    """A constant's values. Unlike `.values`, it leaves no copy behind."""
-    held = constant._values
-    return np.asarray(
-        onnx.numpy_helper.to_array(held.tensor) if type(held) is LazyValues else constant.values
-    )
+    """A constant's values, with one copy fewer than `.values` makes."""
+    if type(constant._values) is LazyValues:
+        constant.values = onnx.numpy_helper.to_array(constant._values.tensor)
+    return np.asarray(constant.values)
 
 
 def largest(element: int) -> float:

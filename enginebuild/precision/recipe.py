@@ -1,24 +1,160 @@
 """A precision with its exceptions, and the one function that writes it into a graph."""
 
-import math
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 import onnx_graphsurgeon as gs
 
-from enginebuild.core.job import Facts
+from enginebuild.core.job import Facts, Job
+from enginebuild.errors import StepError
 from enginebuild.graphs import files, typing
-from enginebuild.precision import casts, hazards, nodes
+from enginebuild.precision import casts, hazards, layers, nodes, opsets, quantise, ranges
+from enginebuild.precision.layers import Layer
 from enginebuild.precision.nodes import BF16, FP16, FP32
 
+MIN_SHARE = 0.5
+"""With less of its weights quantised than this, a model does not have the precision in its name."""
 
-def apply(graph, precision, settings):
+_FLOATS = {"fp16": FP16, "bf16": BF16, "int8": FP16, "fp8": FP16, "int4": FP16}
+"""The float type of each precision: for the quantised ones, that of everything between the layers."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    precision: str
+    ranges: ranges.Ranges
+    io: Mapping[str, str]
+    exact: frozenset[str]
+    """The nodes to leave as they are in fp32."""
+    wide: frozenset[str] = frozenset()
+    """Nodes that may be quantised, but whose floats must be fp32."""
+    unquantised: frozenset[str] = frozenset()
+    """Layers to leave in the float type."""
+
+    @property
+    def quantises(self) -> bool:
+        return self.precision in quantise.PRECISIONS
+
+    @property
+    def element(self) -> int:
+        return _FLOATS.get(self.precision, FP32)
+
+
+def load(job: Job) -> tuple[gs.Graph, Recipe]:
+    """The normalised graph of a convert or mend step, and what the spec asks of it."""
+    precision, settings = job.params["precision"], job.params.get("convert") or {}
+    graph = files.read(job.inputs["model"] / files.MODEL)
+    if not (precision in quantise.PRECISIONS and has_own_scales(graph)):
+        graph = opsets.raised(graph, precision)
     nodes.normalise(graph)
-    element = {"fp16": FP16, "bf16": BF16}.get(precision)
-    kept = set()
-    if element:
-        hazards.clamp_sentinels(graph, element, kept)
-        kept |= hazards.unsafe(graph, element)
-        casts.retype(graph, {n.name: FP32 if n.name in kept else element for _, n in nodes.walk(graph)})
-    casts.retype_ends(graph, settings.get("io", {}))
-    return {**typing.signature(graph), "kept": sorted(kept), "share": 1.0}
+    exact = _matching(graph, settings.get("keep_fp32", []), job.warn)
+    return graph, Recipe(precision, ranges.read(job.inputs.get("ranges")), settings.get("io", {}), exact)
+
+
+def has_own_scales(graph: gs.Graph) -> bool:
+    return any(node.op in nodes.QDQ for _, node in nodes.walk(graph))
+
+
+def _matching(graph: gs.Graph, patterns: list[str], warn: Callable[[str], None]) -> frozenset[str]:
+    every, found = [node for _, node in nodes.walk(graph)], set()
+    for pattern in patterns:
+        matches = {n.name for n in every if pattern in (n.op, n.name) or fnmatchcase(n.name, pattern)}
+        if not matches:
+            warn(
+                f"convert.keep_fp32: {pattern!r} is no operator type of this graph, and matches no node. "
+                f"Its nodes have names such as {every[len(every) // 2].name!r}"
+            )
+        found |= matches
+    return frozenset(found)
+
+
+def candidates(graph: gs.Graph, recipe: Recipe) -> list[Layer]:
+    """The layers that `recipe` quantises."""
+    if not recipe.quantises or has_own_scales(graph):
+        return []
+    spared = recipe.exact | recipe.unquantised
+    found = (layer for layer in layers.find(graph) if layer.name not in spared)
+    return [layer for layer in found if not quantise.obstacle(layer, recipe.precision, recipe.ranges)]
+
+
+def apply(graph: gs.Graph, recipe: Recipe) -> list[str]:
+    """Convert a normalised graph in place. Returns the names of the nodes that are left in fp32."""
+    own = _around_scales(graph)
+    kept = []
+    if recipe.precision != "fp32" and not (recipe.quantises and own):
+        exact = recipe.exact | recipe.wide | own
+        hazards.clamp_sentinels(graph, recipe.element, exact)
+        quantise.quantise(candidates(graph, recipe), recipe.precision, recipe.ranges)
+        wide = _with_their_scales(graph, exact | hazards.unsafe(graph, recipe.element))
+        floats = [n.name for _, n in nodes.walk(graph) if nodes.free_ends(n, graph.opset, FP32)]
+        casts.retype(graph, {name: FP32 if name in wide else recipe.element for name in floats})
+        kept = [node.name for _, node in nodes.walk(graph) if node.name in wide and node.name in floats]
+    casts.retype_ends(graph, recipe.io)
+    return kept
+
+
+def _around_scales(graph: gs.Graph) -> set[str]:
+    """The source's own Q/DQ nodes, with the layers that they feed. Their scales stay as they were trained."""
+    return _with_their_scales(graph, {node.name for _, node in nodes.walk(graph) if node.op in nodes.QDQ})
+
+
+def _with_their_scales(graph: gs.Graph, names: Set[str]) -> set[str]:
+    """`names`, closed over Q -> DQ -> layer: a Cast inside that chain stops TensorRT from fusing it."""
+    links = [
+        {node.name, *(reader.name for reader in node.outputs[0].outputs)}
+        for _, node in nodes.walk(graph)
+        if node.op in nodes.QDQ
+    ]
+    closed = set(names)
+    while reached := [link for link in links if link & closed and link - closed]:
+        closed.update(*reached)
+    return closed
+
+
+def finish(graph: gs.Graph, recipe: Recipe, job: Job) -> Facts:
+    """Convert a normalised graph, write it as the step's result, and say what was done."""
+    if recipe.quantises:
+        _require_share(graph, recipe)
+    kept = apply(graph, recipe)
+    found = list(layers.find(graph))
+    lowered = {layer.name for layer in found if layer.precision == recipe.precision}
+    share = 1.0 if recipe.precision == "fp32" else layers.share(found, lowered)
+    if recipe.quantises:
+        kept = list(dict.fromkeys([*(layer.name for layer in found if layer.name not in lowered), *kept]))
+    if share < MIN_SHARE and not has_own_scales(graph) or recipe.quantises and share < MIN_SHARE:
+        job.warn(
+            f"only {share:.0%} of the weights are in {recipe.precision}; the rest need more, or are kept"
+        )
+    files.write(graph, job.out / files.MODEL)
+    return {**typing.signature(graph), "kept": kept, "share": share}
+
+
+def _require_share(graph: gs.Graph, recipe: Recipe) -> None:
+    """Refuse a precision that most of the graph can't have. What the user keeps is the user's choice."""
+    found, precision = list(layers.find(graph)), recipe.precision
+    if has_own_scales(graph):
+        own = {layer.precision for layer in found} & set(quantise.PRECISIONS)
+        if own and precision not in own:
+            raise StepError(
+                f"the graph has its own {' and '.join(sorted(own))} Q/DQ nodes, whose scales are kept, so it "
+                f"can't be {precision}: ask for {min(own)}, or start from the float model"
+            )
+        return
+    if not found:
+        raise StepError(
+            f"nothing here can be {precision}: the graph has no Conv, Gemm or MatMul with a weight. Use fp16"
+        )
+    reasons = {layer.name: quantise.obstacle(layer, precision, recipe.ranges) for layer in found}
+    share = layers.share(found, {name for name, reason in reasons.items() if not reason})
+    if share < MIN_SHARE:
+        lines = listing([f"{name}: {reason}" for name, reason in reasons.items() if reason])
+        raise StepError(
+            f"only {share:.0%} of the weights can be {precision}, so use another precision:\n{lines}"
+        )
+
+
+def listing(lines: list[str], most: int = 20) -> str:
+    """Indented lines for a message."""
+    more = [f"and {len(lines) - most} more"] if len(lines) > most else []
+    return "\n".join(f"  {line}" for line in [*lines[:most], *more])

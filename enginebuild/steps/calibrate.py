@@ -1,0 +1,31 @@
+"""Run the user's data through the prepared graph, to find the ranges that int8 and fp8 need."""
+
+from collections.abc import Iterator
+
+from enginebuild.core.job import Facts, Job
+from enginebuild.data import samples
+from enginebuild.data.cases import Arrays
+from enginebuild.errors import StepError
+from enginebuild.graphs import cpu, files, typing
+from enginebuild.precision import calibration, nodes, ranges
+
+
+def run(job: Job) -> Facts:
+    graph = files.read(job.inputs["model"] / files.MODEL)
+    nodes.normalise(graph)
+    inputs = typing.signature(graph)["inputs"]
+
+    def stream() -> Iterator[tuple[str, Arrays]]:
+        for label, arrays in samples.read(job.params["data"], inputs):
+            job.phase(f"calibrating on {label}")
+            yield label, arrays
+
+    try:
+        found = calibration.calibrate(graph, stream, job.params.get("method"), job.scratch)
+    except cpu.Unsupported as error:
+        raise StepError(
+            f"calibration runs the graph on the CPU, and onnxruntime can't: {error}\n"
+            "Use fp16, or export a graph that has its own Q/DQ nodes."
+        ) from None
+    ranges.write(found, job.out)
+    return {"tensors": len(found), "smoothed": sum(each.smoothing is not None for each in found.values())}
