@@ -19,8 +19,11 @@ from enginebuild.trt.profiles import Profile
 Say = Callable[[str], None]
 
 _PARSING = "Parsing node: "
-_BROKEN = ("are not self-consistent",)
-"""Warnings after which TensorRT hands over an engine that fails at some size."""
+_BROKEN = {
+    "are not self-consistent": "can't run at every size of its profiles",
+    "Defaulting to INT8 instead": "reads the graph's uint8 values as int8",
+}
+"""Warnings after which TensorRT hands over a broken engine, and what is wrong with it."""
 _NO_DRIVER = ("CUDA driver version is insufficient", "no CUDA-capable device")
 
 
@@ -106,6 +109,9 @@ def _build(
         raise _refusal(f"the parser of {library} refused the graph", log, _errors(parser))
     dims = {entry["name"]: entry["shape"] for entry in request.inputs}
     values = {name: feed["values"] for name, feed in request.feeds.items() if feed.get("values") is not None}
+    if strangers := sorted(set(profiles.input_names(network)) - set(dims)):
+        summary = f"{library} gave the engine inputs that the graph does not have: {', '.join(strangers)}"
+        raise _refusal(f"{summary}. It renames an input that is also an output", log, [])
     if unranged := profiles.unranged(network, values):
         raise StepError("\n".join(unranged))
     profiles.add(builder, config, network, request.profiles, dims, values)
@@ -145,8 +151,9 @@ def _errors(parser: Any) -> list[dict[str, str]]:
 
 def _judge(library: Library, log: Log, data: Any, request: Request) -> None:
     if data is not None:
-        if any(mark in text for text in log.complaints for mark in _BROKEN):
-            raise _refusal(f"{library} built an engine that can't run at every size of its profiles", log, [])
+        for mark, fault in _BROKEN.items():
+            if any(mark in text for text in log.complaints):
+                raise _refusal(f"{library} built an engine that {fault}", log, [])
     elif request.options.get("fail_on_timing_miss") and any("cache" in text.lower() for text in log.errors):
         raise StepError(
             f"{request.options['timing_cache']} lacks a layer of this model. Build once without the options "
@@ -158,7 +165,7 @@ def _judge(library: Library, log: Log, data: Any, request: Request) -> None:
 
 
 def _refusal(summary: str, log: Log, errors: list[dict[str, str]]) -> Refusal:
-    """Without a GPU, RTX follows a real error with one about the driver, which would mislead."""
+    """Without a GPU, RTX may follow a real error with one about the driver, which would mislead."""
     lines = [
         f"(this may be only because there is no GPU) {text}" if any(m in text for m in _NO_DRIVER) else text
         for text in log.complaints

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +56,7 @@ class Library:
         self.latest = Log()
         """The last error, whoever was listening, for calls too frequent to listen to."""
         self._logs: tuple[Log, ...] = ()
+        self._plugins: set[int] = set()
         self._lock = threading.Lock()
         hear = self._hear
 
@@ -102,26 +102,28 @@ class Library:
                 code = ctypes.CDLL(str(path.absolute()), mode=ctypes.RTLD_GLOBAL)
             except OSError as error:
                 raise StepError(f"the plugin library {path} can't be loaded: {error}") from None
-            if hasattr(code, "setLoggerFinder") and (self.name, code._handle) not in _registered:
+            if hasattr(code, "setLoggerFinder") and code._handle not in self._plugins:
                 with self.listen() as log:
                     registry = trt.get_plugin_registry()
                     if not registry.load_library(str(path.absolute())):
                         raise StepError(f"{self} refused the plugin library {path}{log.quoted()}")
-                _registered.add((self.name, code._handle))
+                self._plugins.add(code._handle)
 
 
-_registered: set[tuple[str, int]] = set()
+LOADED: dict[str, Library] = {}
+_loading = threading.Lock()
 
 
-@cache
 def load(builder: str) -> Library:
     """Import `tensorrt` or `tensorrt-rtx`."""
-    try:
-        return Library(builder, importlib.import_module(builder.replace("-", "_")))
-    except (ImportError, OSError) as error:
-        raise Unavailable(
-            f"{builder} can't be imported ({error}): pip install 'enginebuild[{EXTRAS[builder]}]'"
-        ) from None
+    with _loading:
+        if builder not in LOADED:
+            try:
+                LOADED[builder] = Library(builder, importlib.import_module(builder.replace("-", "_")))
+            except (ImportError, OSError) as error:
+                install = f"pip install 'enginebuild[{EXTRAS[builder]}]'"
+                raise Unavailable(f"{builder} can't be imported ({error}): {install}") from None
+        return LOADED[builder]
 
 
 def echo(severity: str, message: str) -> None:

@@ -46,6 +46,10 @@ def add(
         config.add_optimization_profile(profile)
 
 
+def input_names(network: Any) -> list[str]:
+    return [network.get_input(index).name for index in range(network.num_inputs)]
+
+
 def unranged(network: Any, values: Shapes) -> list[str]:
     """A sentence for each input that decides a shape, and whose values the spec does not bound."""
     found = []
@@ -56,8 +60,8 @@ def unranged(network: Any, values: Shapes) -> list[str]:
             names = ", ".join(["size"] if count == 1 else [f"size{n}" for n in range(count)])
             found.append(
                 f"the values of the input {tensor.name!r} decide a shape, so TensorRT needs their range. "
-                f"Write `inputs: {{{tensor.name}: {{values: [{names}]}}}}` and range those names in `profiles`, "
-                f"or make it a constant with `graph: {{freeze: {{{tensor.name}: ...}}}}`"
+                f"Write `inputs: {{{tensor.name}: {{values: [{names}]}}}}` and range those names in "
+                f"`profiles`, or make it a constant with `graph: {{freeze: {{{tensor.name}: ...}}}}`"
             )
     return found
 

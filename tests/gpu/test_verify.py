@@ -1,0 +1,138 @@
+"""The verify, compare and bench steps."""
+
+from pathlib import Path
+
+import pytest
+
+from enginebuild.errors import StepError
+from enginebuild.steps import compare
+from enginebuild.store import timing
+from tests.jobs import job
+from tests.trt.graphs import APPEND, EXPAND, LINEAR, STATIC, TWO
+
+TF32 = 2e-3
+"""An fp32 engine may round its products' factors to 10 bits."""
+
+
+def test_a_right_engine_is_run_at_every_corner_of_every_profile(build):
+    built = build(LINEAR, TWO)
+    facts, _ = built.verify(corners=built.corners(), reference=built.reference({"batch": 3}))
+    assert facts["problems"] == []
+    assert facts["errors"]["y"] < TF32
+    sizes = {"small": [1, 2, 3, 4], "large": [4, 8, 16]}
+    wanted = {f"running at batch={size} (profile {name})" for name in sizes for size in sizes[name]}
+    assert {phase for phase in built.phases if phase.startswith("running")} == wanted
+
+
+@pytest.mark.parametrize(
+    ("text", "profiles", "feeds"),
+    [
+        (STATIC, [{}], {}),
+        (APPEND, [{"past": [0, 2, 5]}], {}),
+        (EXPAND, [{"rows": [1, 3, 6]}], {"size": {"values": ["rows", 4]}}),
+    ],
+    ids=["scalar", "empty", "shape tensor"],
+)
+def test_unusual_inputs(build, text, profiles, feeds):
+    built = build(text, profiles, feeds=feeds)
+    facts, _ = built.verify(corners=built.corners())
+    assert facts["problems"] == []
+    assert facts["cases"] >= 3
+    assert max(facts["errors"].values()) < 1e-6
+
+
+def test_an_engine_of_other_weights_shows_its_error(build):
+    built = build(LINEAR.replace("{1,2,3,", "{9,-9,9,"))
+    assert built.verify(corners=built.corners(of=LINEAR))[0]["errors"]["y"] > 0.1
+
+
+@pytest.mark.parametrize(
+    ("wrong", "problem"),
+    [
+        ("n = Neg(h)  a = Abs(n)  m = Neg(a)  y = Sqrt(m)", "has NaN"),
+        ("y = Transpose(h)", "has shape [3, 1]"),
+    ],
+)
+def test_nan_and_a_wrong_shape_are_problems(build, wrong, problem):
+    built = build(LINEAR.replace("y = Relu(h)", wrong).replace("[batch,3] y", "[p,q] y"))
+    assert problem in built.verify(corners=built.corners(of=LINEAR))[0]["problems"][0]
+
+
+def test_a_fault_in_the_second_of_two_overlapping_profiles_is_found(faked, monkeypatch):
+    monkeypatch.setenv("FAKE_FAULT", "second-profile")
+    built = faked(LINEAR, [{"batch": [1, 2, 8]}, {"batch": [2, 4, 8]}])
+    facts, _ = built.verify(corners=built.corners())
+    assert facts["errors"]["y"] == pytest.approx(0.5)
+    assert "profile large" in facts["worst"]["y"]
+
+
+def test_only_a_sample_may_fit_no_profile(build):
+    built = build(LINEAR)
+    outside = built.reference({"batch": 9}, real=True)
+    assert built.verify(corners=built.corners(), reference=outside)[0]["problems"] == []
+    with pytest.raises(StepError, match="no profile for batch=9"):
+        built.verify(corners=outside)
+
+
+def test_without_references_an_engine_is_unchecked_but_must_give_numbers(build):
+    assert "source model can't be run" in build(LINEAR).verify()[0]["unchecked"]
+    with pytest.raises(StepError, match="'y' has NaN at batch="):
+        build(LINEAR.replace("Relu", "Sqrt")).verify()
+
+
+def test_an_engine_that_will_not_load_fails_unless_the_gpu_is_foreign(faked, monkeypatch):
+    built = faked(LINEAR)
+    monkeypatch.setenv("FAKE_GPUS", "H100")
+    with pytest.raises(StepError, match=r"the engine will not load: .* this is the NVIDIA H100"):
+        built.verify()
+    assert "not its target" in built.verify({"foreign": True})[0]["skipped"]
+
+
+def test_a_damaged_engine_is_never_excused(build):
+    built = build(LINEAR)
+    built.path.write_bytes(b"not an engine, whichever GPU this is")
+    with pytest.raises(StepError, match="not a TensorRT engine"):
+        built.verify({"foreign": True})
+
+
+def test_the_users_measure_runs_in_a_step_of_its_own(build, tmp_path):
+    built = build(LINEAR.replace("Relu(h)", "Identity(h)"))
+    facts, kept = built.verify({"keep_outputs": True}, corners=built.corners(of=LINEAR))
+    assert "errors" not in facts
+    measure = tmp_path / "signs.py"
+    measure.write_text(
+        "def lowest(expected, actual): return {'e': -expected['y'].min(), 'a': -actual['y'].min()}"
+    )
+    errors = compare.run(job(tmp_path, {"compare": f"{measure}:lowest"}, outputs=kept))["errors"]
+    assert errors["e"] <= 0 < errors["a"]
+
+
+def test_latency_is_measured_at_each_opt_and_kept_for_the_gpu(build):
+    built = build(LINEAR, TWO)
+    latency = built.bench()["latency"]
+    assert {name: found["sizes"] for name, found in latency.items()} == {
+        "small": {"batch": 2},
+        "large": {"batch": 8},
+    }
+    assert all(
+        0 < found["median_ms"] <= found["p99_ms"] and found["memory"] > 0 for found in latency.values()
+    )
+    [shelf] = timing.shelves(Path(built.context["cache"]))
+    assert shelf.latencies() == {"m:fp32": latency}
+
+
+@pytest.mark.gpu
+def test_rtx_kernels_are_kept_for_the_gpu_and_a_bad_cache_is_replaced(real, builder):
+    if builder != "tensorrt-rtx":
+        pytest.skip("only RTX has a runtime cache")
+    built = real(LINEAR, TWO)
+    _, out = built.verify(corners=built.corners())
+    [kept] = Path(built.context["cache"]).glob("timing/**/runtime/*.cache")
+    assert kept.read_bytes() == (out / "runtime.cache").read_bytes()
+    built.warnings.clear()
+    built.verify(corners=built.corners())
+    assert built.warnings == []
+    kept.write_bytes(b"damaged" * 100)
+    assert built.verify(corners=built.corners())[0]["problems"] == []
+    assert "refused its runtime cache" in built.warnings[0]
+    assert not kept.read_bytes().startswith(b"damaged")

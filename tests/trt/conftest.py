@@ -1,0 +1,3 @@
+from tests.trt.machines import faked, rtx
+
+__all__ = ["faked", "rtx"]

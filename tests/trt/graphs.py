@@ -1,0 +1,91 @@
+"""Small graphs, and the steps that build and verify them, called in this process."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+
+import onnx
+import onnxruntime
+
+from enginebuild import gpu
+from enginebuild.data import cases, inputs
+from enginebuild.steps import bench, engine, verify
+from tests.jobs import job
+
+LINEAR = """(float[batch,4] x) => (float[batch,3] y)
+    <float[4,3] w = {1,2,3,4,5,6,7,8,9,10,11,12}> { h = MatMul(x, w)  y = Relu(h) }"""
+SUM = """(float[batch,4] a, float[batch,4] b) => (float[batch,4] sum, float[batch,4] gap)
+    { sum = Add(a, b)  gap = Sub(a, b) }"""
+STATIC = "(float[2,4] x, float gain) => (float[2,4] y) { y = Mul(x, gain) }"
+EXPAND = "(float[1,4] x, int64[2] size) => (float[rows,4] y) { wide = Expand(x, size)  y = Neg(wide) }"
+NONZERO = "(float[batch] x) => (int64[1,found] where) { where = NonZero(x) }"
+APPEND = "(float[past,4] old, float[1,4] new) => (float[total,4] all) { all = Concat<axis=0>(old, new) }"
+UNKNOWN = "(float[2,4] x) => (float[2,4] y) { r = Relu(x)  y = acme.Mystery(r) }"
+ONE, TWO = [{"batch": [1, 2, 4]}], [{"batch": [1, 2, 4]}, {"batch": [4, 8, 16]}]
+
+
+def model(text):
+    parsed = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17, "acme": 1]> graph {text}')
+    for node in parsed.graph.node:
+        node.name = f"{node.op_type}_{node.output[0]}"
+    if "acme." not in text:
+        del parsed.opset_import[1]
+    return parsed
+
+
+def expected(text, arrays):
+    session = onnxruntime.InferenceSession(model(text).SerializeToString())
+    return dict(
+        zip([output.name for output in session.get_outputs()], session.run(None, arrays), strict=True)
+    )
+
+
+class Built:
+    """An engine of a graph. `log` holds the phases and `warnings` the warnings of every step so far."""
+
+    def __init__(self, folder, builder, text, profiles=ONE, **params):
+        self.folder, self.text, self.phases, self.warnings = folder, text, [], []
+        cards = gpu.visible()
+        self.context = {
+            "model": "m",
+            "precision": "fp32",
+            "cache": str(folder / "cache"),
+            "gpu": dataclasses.asdict(cards[0]) if cards else None,
+            "profile_names": ["small", "large"][: len(profiles)],
+        }
+        source = Path(tempfile.mkdtemp(dir=folder))
+        onnx.save(model(text), source / "model.onnx")
+        signature = [_describe(value) for value in model(text).graph.input]
+        self.params = {"builder": builder, "inputs": signature, "profiles": profiles, "feeds": {}, **params}
+        self.facts, out = self._run(engine, {"capabilities": "local" if cards else [89]}, model=source)
+        self.path = out / "model.engine"
+
+    def reference(self, *sizes, of=None, real=False):
+        """A reference step's folder, with the outputs of this graph or of another."""
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        for index, size in enumerate(sizes):
+            arrays = inputs.make(self.params["inputs"], size, self.params["feeds"])
+            case = cases.Case(inputs.label(size), real, arrays, expected(of or self.text, arrays))
+            cases.write(case, folder, index)
+        return folder
+
+    def corners(self, of=None):
+        profiles = self.params["profiles"]
+        return self.reference(*({k: v[i] for k, v in p.items()} for p in profiles for i in range(3)), of=of)
+
+    def verify(self, params=None, **references):
+        """The step's facts and folder."""
+        return self._run(verify, params or {}, engine=self.path.parent, **references)
+
+    def bench(self):
+        return self._run(bench, {"seconds": 0.01}, engine=self.path.parent)[0]
+
+    def _run(self, step, params, **given):
+        task = job(self.folder, {**params, **self.params}, self.context, self.warnings.append, **given)
+        return step.run(dataclasses.replace(task, phase=self.phases.append)), task.out
+
+
+def _describe(value):
+    kind = value.type.tensor_type
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type).name
+    return {"name": value.name, "dtype": dtype, "shape": [d.dim_param or d.dim_value for d in kind.shape.dim]}
