@@ -9,8 +9,10 @@ import onnx_graphsurgeon as gs
 from enginebuild.core.job import Facts, Job
 from enginebuild.errors import StepError
 from enginebuild.graphs import files, typing
-from enginebuild.surgery import dimensions, edits, ends, inference, nodes, source, structure
+from enginebuild.surgery import dimensions, edits, ends, inference, nodes, scales, source, structure
 from enginebuild.surgery.families import RULES
+from enginebuild.surgery.findings import Finding, render
+from enginebuild.surgery.rewrite import matches
 from enginebuild.surgery.sweep import Sweep
 
 BASELINE = "baseline.onnx"
@@ -28,7 +30,7 @@ def run(job: Job) -> Facts:
 
     job.phase("folding and repairing")
     rules = [rule for rule in RULES if rule.rewrite.when == "always" or rule.rewrite.name in allowed]
-    sweep = Sweep(graph)
+    sweep = Sweep(graph, check=scales.check)
     sweep.applied.update(repairs)
     if changed or repairs or any(rule.rewrite.guesses for rule in rules):
         # Apart from the other rewrites, so that the checks still prove those.
@@ -37,17 +39,20 @@ def run(job: Job) -> Facts:
             files.write(graph, job.out / BASELINE)
     guesses = _guesses(sweep)
     sweep.run(rules)
+    _object(graph, job, allowed)
+    if suspects := list(dimensions.shared_by_mistake(graph, wanted)):
+        job.warn(render(suspects))
     _settle(graph, declared, renames)
-    if _guesses(sweep) > guesses:  # these only showed once other nodes were rewritten
+    sweep.applied.update(spread := ends.spread(graph, job.warn))
+    if spread or _guesses(sweep) > guesses:  # these only showed once other nodes were rewritten
         files.write(graph, job.out / BASELINE)
 
     files.write(graph, job.out / files.MODEL)
-    every = list(nodes.every(graph))
     return {
         **typing.signature(graph),
         "rewrites": sweep.report(),
-        "adaptable": any(r.matches(node) for r in RULES if r.rewrite.when == "refused" for node in every),
-        "quantised": any(node.op in ("QuantizeLinear", "DequantizeLinear") for node in every),
+        "adaptable": any(matches(graph, [rule for rule in RULES if rule.rewrite.when == "refused"])),
+        "quantised": any(node.op in ("QuantizeLinear", "DequantizeLinear") for node in nodes.every(graph)),
     }
 
 
@@ -77,6 +82,17 @@ def _edited(job: Job, settings: dict[str, Any], wanted: dict[str, Any]) -> tuple
     return graph, edited or widened or len(graph.inputs) != len(before)
 
 
+def _object(graph: gs.Graph, job: Job, allowed: set[str]) -> None:
+    """Fail or warn where the graph needs a rewrite that is not allowed: it would fail obscurely later."""
+    for level in ("warn", "fail"):
+        rules = [r for r in RULES if r.rewrite.otherwise == level and r.rewrite.name not in allowed]
+        found = [Finding(node, rewrite.problem, rewrite.advice()) for node, rewrite in matches(graph, rules)]
+        if found and level == "fail":
+            raise StepError(render(found))
+        if found:
+            job.warn(render(found))
+
+
 def _guesses(sweep: Sweep) -> int:
     return sum(count for rewrite, count in sweep.applied.items() if rewrite.guesses)
 
@@ -84,10 +100,12 @@ def _guesses(sweep: Sweep) -> int:
 def _settle(graph: gs.Graph, declared: list[tuple[Any, Any]], renames: dimensions.Renames) -> None:
     for index, (dtype, shape) in enumerate(declared):
         output = graph.outputs[index]
+        if nodes.is_sequence(output):
+            continue
         if output.dtype is None:
             raise StepError(
                 f"the type of output {output.name!r} is unknown: set its dtype in `graph.surgery`"
             )
         if dtype is not None and nodes.dtype(output) != dtype:
-            ends.keep_type(graph, index, dtype, files.element_type(dtype))
+            ends.keep_type(graph, index, dtype)
         dimensions.settle(graph.outputs[index], shape, renames)

@@ -16,8 +16,9 @@ END = 2**63 - 1
 class Builder:
     """Each new node is typed as it is made, and named after the one that it replaces."""
 
-    def __init__(self, stem: str, names: structure.Names, opset: int) -> None:
-        self.stem, self.names, self.opset = stem.split("~")[0], names, opset
+    def __init__(self, replaced: str, names: structure.Names, opset: int) -> None:
+        self.stem, self.names, self.opset = replaced.split("~")[0], names, opset
+        self._replaced = replaced
         self.made: list[gs.Node] = []
 
     def __call__(self, op: str, *inputs: Any, **settings: Any) -> gs.Tensor:
@@ -34,7 +35,7 @@ class Builder:
         formal = [parameter.name for parameter in known.inputs] if known else []
         operands, attrs = list(inputs), {}
         for key, setting in settings.items():
-            if key in formal:
+            if key in formal and setting is not None:
                 operands += [None] * (formal.index(key) + 1 - len(operands))
                 operands[formal.index(key)] = setting
             elif setting is not None:
@@ -47,6 +48,18 @@ class Builder:
         outputs = [gs.Variable(self.names.fresh(f"{name}_output")) for _ in range(count)]
         self.made.append(gs.Node(op, name, attrs, tensors, outputs))
         inference.infer(self.made[-1], self.opset, {})
+        return outputs
+
+    def like(self, node: gs.Node, inputs: Sequence[Any], count: int = 0, **attrs: Any) -> list[gs.Tensor]:
+        """The outputs of a copy of `node`, on other inputs."""
+        settings = {**node.attrs, **attrs}
+        for key, setting in settings.items():
+            if isinstance(setting, gs.Graph) and key not in attrs:  # the old node's goes with it
+                settings[key] = structure.clone(setting, self.names, {})
+        outputs = self.several(node.op, count or len(node.outputs), *inputs, **settings)
+        self.made[-1].domain = node.domain
+        if node.name == self._replaced:
+            self.made[-1].name = node.name
         return outputs
 
     def _operand(self, operand: Any, dtype: Any) -> gs.Tensor:
@@ -74,6 +87,16 @@ class Builder:
     def size(self, tensor: gs.Tensor, axis: int) -> gs.Tensor:
         """The length of one axis, as a tensor of shape [1]."""
         return self("Gather", self("Shape", tensor), [axis])
+
+    def count(self, size: gs.Tensor) -> gs.Tensor:
+        """0, 1, ... up to a size of shape [1]."""
+        return self("Range", 0, self("Squeeze", size, axes=[0]), 1)
+
+    def move(self, tensor: gs.Tensor, source: int, destination: int) -> gs.Tensor:
+        """As numpy.moveaxis. The tensor's rank must be known."""
+        order = list(range(len(tensor.shape)))
+        order.insert(destination % len(order), order.pop(source))
+        return tensor if order == sorted(order) else self("Transpose", tensor, perm=order)
 
     def inline(self, body: gs.Graph, arguments: Sequence[gs.Tensor]) -> list[gs.Tensor]:
         """The outputs of a copy of a subgraph."""

@@ -1,7 +1,7 @@
 """Give a graph's inputs the spec's shapes, so that every dimension is a number or has a usable name."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx_graphsurgeon as gs
@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 from enginebuild import shapes
 from enginebuild.errors import StepError
 from enginebuild.surgery import nodes
+from enginebuild.surgery.findings import Finding
 
 Renames = dict[str, shapes.Dim]
 """What became of the file's own names for dimensions."""
@@ -66,7 +67,7 @@ def bind(graph: gs.Graph, wanted: Mapping[str, Mapping[str, Any]], fixed: Mappin
             raise StepError(f"input {tensor.name!r} is a sequence: export the model with one input a tensor")
         if tensor.name not in given and tensor.shape is None:
             raise StepError(
-                f"the graph does not say what shape input {tensor.name!r} has. Add it to the model, such as:\n"
+                f"the graph gives no shape for input {tensor.name!r}. Add one to the model, such as:\n"
                 f"  inputs: {{{quoted(tensor.name)}: {{shape: [batch, 3, 224, 224]}}}}"
             )
         for dim in tensor.shape or []:
@@ -100,6 +101,33 @@ def _usable(dim: str, plain: set[str], renames: Renames) -> str:
 def _identifier(text: str) -> str:
     name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
     return name if name[:1].isalpha() else f"dim_{name}"
+
+
+def shared_by_mistake(graph: gs.Graph, wanted: Mapping[str, Any]) -> Iterator[Finding]:
+    """Inputs that are joined end to end, such as a cache and new tokens, seldom have the same length."""
+    for node in graph.nodes:
+        if nodes.kind(node) != "Concat" or not all(tensor.shape for tensor in node.inputs):
+            continue
+        axis = node.attrs["axis"]
+        name, *others = {tensor.name: tensor.shape[axis] for tensor in node.inputs}.values()
+        if not isinstance(name, str) or name not in others or not any(t in graph.inputs for t in node.inputs):
+            continue
+        owners = [tensor for tensor in graph.inputs if name in tensor.shape]
+        if len(owners) > 1 and not any(wanted.get(tensor.name, {}).get("shape") for tensor in owners):
+            lines = "".join(_own_name(tensor, name) for tensor in owners)
+            yield Finding(
+                node,
+                f"The file gives {len(owners)} inputs the dimension {name!r}, so the engine would take only "
+                "equal "
+                "sizes there, yet this node joins them end to end.",
+                "If they can differ, give each a name of its own, and range those in `profiles`:\n  "
+                f"inputs:{lines}",
+            )
+
+
+def _own_name(tensor: gs.Variable, shared: str) -> str:
+    shape = [_identifier(f"{tensor.name}_{shared}") if dim == shared else dim for dim in tensor.shape]
+    return f"\n    {quoted(tensor.name)}: {{shape: {nodes.shape_text(shape)}}}"
 
 
 def settle(output: gs.Variable, declared: Any, renames: Renames) -> None:

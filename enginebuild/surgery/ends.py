@@ -1,4 +1,4 @@
-"""Give a graph inputs and outputs that an engine can have. Callers see these changes, so each is announced."""
+"""Give a graph inputs and outputs that an engine can have. Callers see each change, so it is announced."""
 
 from collections.abc import Callable
 
@@ -6,12 +6,15 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
+from enginebuild.errors import StepError
+from enginebuild.graphs import files
 from enginebuild.surgery import nodes, structure
 from enginebuild.surgery.rewrite import Rewrite
 
 PASSTHROUGH = Rewrite(
     "passthrough", "an output that is also an input, or listed twice, gets a name of its own"
 )
+SEQUENCE_ENDS = Rewrite("sequence_outputs", "an output that is a sequence becomes one output an item")
 FLOAT64_ENDS = Rewrite("float64_io", "float64 inputs and outputs become float32")
 
 
@@ -25,9 +28,7 @@ def repair(graph: gs.Graph, warn: Callable[[str], None]) -> list[Rewrite]:
                 gs.Node("Identity", names.fresh(f"{copy.name}~Identity"), {}, [tensor], [copy])
             )
             graph.outputs[index] = copy
-            warn(
-                f"an engine's inputs and outputs can't share a name, so output {tensor.name!r} is {copy.name!r}"
-            )
+            warn(f"an engine can't use a name twice, so the output {tensor.name!r} is now {copy.name!r}")
             done.append(PASSTHROUGH)
         elif isinstance(tensor, gs.Constant):
             _behind(graph, index, names, "Identity", nodes.dtype(tensor))
@@ -52,9 +53,34 @@ def _narrow(graph: gs.Graph, names: structure.Names) -> None:
             _behind(graph, index, names, "Cast", np.float32, to=TensorProto.FLOAT)
 
 
-def keep_type(graph: gs.Graph, index: int, dtype: np.dtype[np.generic], to: int) -> None:
+def spread(graph: gs.Graph, warn: Callable[[str], None]) -> list[Rewrite]:
+    """Replace each output that is a sequence by its items. Sequence rewrites must have run."""
+    names, outputs, done = structure.Names.of(graph), [], []
+    for tensor in graph.outputs:
+        if not nodes.is_sequence(tensor):
+            outputs.append(tensor)
+            continue
+        if (maker := nodes.producer(nodes.origin(tensor), "SequenceConstruct")) is None:
+            raise StepError(
+                f"output {tensor.name!r} is a sequence whose length varies, which an engine can't return. "
+                "Stack or concatenate it in the model."
+            )
+        for index, item in enumerate(maker.inputs):
+            outputs.append(gs.Variable(names.fresh(f"{tensor.name}.{index}"), item.dtype, item.shape))
+            graph.nodes.append(
+                gs.Node("Identity", names.fresh(f"{maker.name}~item"), {}, [item], outputs[-1:])
+            )
+        warn(f"an engine can't return a sequence, so {tensor.name!r} is now {tensor.name}.0 and onwards")
+        done.append(SEQUENCE_ENDS)
+    if done:
+        graph.outputs = outputs
+        structure.tidy(graph)
+    return done
+
+
+def keep_type(graph: gs.Graph, index: int, dtype: np.dtype[np.generic]) -> None:
     """Cast an output back to the type that it was declared with."""
-    _behind(graph, index, structure.Names.of(graph), "Cast", dtype, to=to)
+    _behind(graph, index, structure.Names.of(graph), "Cast", dtype, to=files.element_type(dtype))
 
 
 def _behind(

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper
 from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
@@ -66,23 +67,27 @@ def _bytes(tensor: gs.Tensor) -> int:
     return math.prod(tensor.shape) * dtype.itemsize if nodes.is_static(tensor.shape) and dtype else 0
 
 
-def evaluate(node: gs.Node, opset: int) -> list[nodes.Array] | None:
-    """Run a node whose inputs are constants. None if it can't be run: whatever runs the graph will say why."""
+def alone(node: gs.Node, opset: int) -> onnx.ModelProto:
+    """A model of just this node, with all that it reads as inputs."""
     inputs = {tensor.name: tensor for tensor in node.inputs if tensor.name}
-    model = helper.make_model(
-        helper.make_graph(
-            [OnnxExporter.export_node(node)],
-            "fold",
-            [helper.make_value_info(name, inference.type_proto(t)) for name, t in inputs.items()],
-            [helper.make_empty_tensor_value_info(tensor.name) for tensor in node.outputs],
-        ),
-        opset_imports=[helper.make_opsetid("", opset)],
-        ir_version=10,
+    graph = helper.make_graph(
+        [OnnxExporter.export_node(node)],
+        node.op,
+        [helper.make_value_info(name, inference.type_proto(tensor)) for name, tensor in inputs.items()],
+        [helper.make_empty_tensor_value_info(tensor.name) for tensor in node.outputs if tensor.name],
     )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+
+
+def evaluate(node: gs.Node, opset: int) -> list[nodes.Array] | None:
+    """Run a node whose inputs are constants. None if it can't be run: the check will say why."""
+    if not all(tensor.name for tensor in node.outputs):
+        return None
+    model = alone(node, opset)
     try:
         runner = _numpy(model) if node.op in _IN_NUMPY else _onnxruntime(model)
         with np.errstate(all="ignore"):
-            results = runner.run(None, {name: tensor.values for name, tensor in inputs.items()})
+            results = runner.run(None, {tensor.name: tensor.values for tensor in node.inputs if tensor.name})
     except Exception:  # neither library has a base class for its errors
         return None
     return [np.asarray(result) for result in results]

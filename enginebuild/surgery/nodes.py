@@ -14,6 +14,8 @@ from enginebuild.graphs import files
 
 Array = NDArray[Any]
 SEQUENCE = "sequence_type"
+RETURN = "Return"
+"""During a sweep a node of this kind reads each scope's outputs, so a tensor with no reader is unused."""
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -87,6 +89,15 @@ def is_sequence(tensor: gs.Tensor) -> bool:
 
 def is_static(shape: Any) -> bool:
     return shape is not None and all(isinstance(dim, int) for dim in shape)
+
+
+def rank(tensor: gs.Tensor | None) -> int | None:
+    return None if tensor is None or tensor.shape is None else len(tensor.shape)
+
+
+def used(node: gs.Node) -> int:
+    """How many of the node's outputs count, up to the last one that has a reader."""
+    return max((index + 1 for index, tensor in enumerate(node.outputs) if tensor.outputs), default=1)
 
 
 def shape_text(shape: Any) -> str:

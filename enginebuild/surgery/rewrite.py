@@ -1,6 +1,6 @@
 """What a rewrite is: a test on one node, and a function that writes the nodes to take its place."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -28,14 +28,18 @@ class Rewrite:
     """It changes what the graph computes, so the checks compare against the changed graph."""
 
     def rule(
-        self, *ops: str, where: Callable[[gs.Node], Any] = lambda node: True, late: bool = False
+        self,
+        *ops: str,
+        where: Callable[[gs.Node], Any] = lambda node: True,
+        late: bool = False,
+        before: int = 999,
     ) -> Callable[[Apply], "Rule"]:
         """Decorate a function that does this rewrite for some operators (all, if none is named)."""
-        return lambda apply: Rule(self, frozenset(ops), where, apply, late)
+        return lambda apply: Rule(self, frozenset(ops), where, apply, late, before)
 
     def advice(self) -> str:
         """What to tell someone whose graph has a match that is not allowed."""
-        return f"{self.problem}\nThere is a rewrite: {self.summary}. To use it, add to the model:"
+        return f"A rewrite can help: {self.summary}. Add to the model:\n  graph: {{allow: [{self.name}]}}"
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,17 @@ class Rule:
     apply: Apply
     late: bool
     """Wait until the other rules are done, and the nodes that they made useless are gone."""
+    before: int
+    """The first opset at which the rule is not needed."""
 
-    def matches(self, node: gs.Node) -> bool:
-        return (not self.ops or nodes.kind(node) in self.ops) and bool(self.where(node))
+    def matches(self, node: gs.Node, opset: int) -> bool:
+        if opset >= self.before or (self.ops and nodes.kind(node) not in self.ops):
+            return False
+        return all(t.dtype is not None for t in node.inputs if t.name) and bool(self.where(node))
+
+
+def matches(graph: gs.Graph, rules: Sequence[Rule]) -> Iterator[tuple[gs.Node, Rewrite]]:
+    """Each node that one of the rules would rewrite. Nothing is changed."""
+    for node in nodes.every(graph):
+        if rule := next((rule for rule in rules if rule.matches(node, graph.opset)), None):
+            yield node, rule.rewrite

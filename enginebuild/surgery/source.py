@@ -21,7 +21,7 @@ _IMPOSTORS = {
 
 
 def load(path: Path, shown: str) -> gs.Graph:
-    """The graph in `path`, tidy, with unique names and its functions inlined. Messages call the file `shown`."""
+    """The graph in `path`: tidy, with unique names and no functions. Messages call the file `shown`."""
     model = _parse(path, shown)
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)

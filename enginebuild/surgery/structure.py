@@ -4,7 +4,7 @@ Graphsurgeon compares nodes and tensors by name, so names must be unique across 
 Its own sort recurses once a node and reorders sorted graphs, so it is not used.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import onnx_graphsurgeon as gs
@@ -62,16 +62,24 @@ def reads(node: gs.Node) -> list[gs.Tensor]:
     return found
 
 
+def upstream(tensor: gs.Tensor, stop: Callable[[gs.Tensor], bool]) -> list[gs.Tensor]:
+    """Where a tensor's value comes from: the nearest tensors that `stop` takes, or that no node makes."""
+    found, seen, pending = [], set(), [tensor]
+    while pending:
+        if (tensor := pending.pop()).name in seen:
+            continue
+        seen.add(tensor.name)
+        if stop(tensor) or not tensor.inputs:
+            found.append(tensor)
+        else:
+            pending += reads(tensor.inputs[0])
+    return found
+
+
 def detach(node: gs.Node) -> None:
     for inner in (node, *(n for body in node.subgraphs(recursive=True) for n in body.nodes)):
         inner.inputs.clear()
         inner.outputs.clear()
-
-
-def redirect(old: gs.Tensor, new: gs.Tensor) -> None:
-    """Make every node that reads `old` read `new`."""
-    for node in list(old.outputs):
-        node.inputs = [new if tensor is old else tensor for tensor in node.inputs]
 
 
 def tidy(graph: gs.Graph) -> None:

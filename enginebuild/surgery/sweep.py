@@ -1,7 +1,7 @@
 """One walk over a graph, in order: type each node, then fold it, or rewrite it and walk what replaces it."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,24 +9,24 @@ import onnx_graphsurgeon as gs
 
 from enginebuild.surgery import folding, inference, nodes, structure, symbols
 from enginebuild.surgery.builder import Builder
-from enginebuild.surgery.rewrite import Rewrite, Rule
+from enginebuild.surgery.rewrite import Rewrite, Rule, matches
 
 
 class Sweep:
     """Edits a tidy graph with unique names in place, and leaves it so."""
 
-    def __init__(self, graph: gs.Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: gs.Graph, check: Callable[[gs.Node], None] = lambda node: None) -> None:
+        self.graph, self._check = graph, check
         self.applied: Counter[Rewrite] = Counter()
         self.faults: dict[str, str] = {}
         """What ONNX finds wrong with nodes, by their names."""
         self._names = structure.Names.of(graph)
-        self._known: symbols.Known = {}
+        self.known: symbols.Known = {}
 
     def run(self, rules: Sequence[Rule] = ()) -> "Sweep":
         self._walk(self.graph, [rule for rule in rules if not rule.late])
         structure.tidy(self.graph)
-        if any(rule.matches(node) for rule in rules if rule.late for node in nodes.every(self.graph)):
+        if any(matches(self.graph, [rule for rule in rules if rule.late])):
             self._walk(self.graph, rules)
             structure.tidy(self.graph)
         return self
@@ -37,17 +37,18 @@ class Sweep:
 
     def _walk(self, scope: gs.Graph, rules: Sequence[Rule]) -> None:
         pending, kept = list(reversed(scope.nodes)), []
-        returned = {id(tensor) for tensor in scope.outputs}
+        sink = gs.Node(nodes.RETURN, inputs=scope.outputs)
         while pending:
             node = pending.pop()
-            replacement = self._visit(node, rules, returned)
+            replacement = self._visit(node, rules)
             if replacement is None:
                 kept.append(node)
             else:
                 pending += reversed(replacement)
         scope.nodes = kept
+        sink.inputs.clear()
 
-    def _visit(self, node: gs.Node, rules: Sequence[Rule], returned: set[int]) -> list[gs.Node] | None:
+    def _visit(self, node: gs.Node, rules: Sequence[Rule]) -> list[gs.Node] | None:
         for index, tensor in enumerate(node.inputs):
             if (source := nodes.origin(tensor)) is not tensor:
                 node.inputs[index] = source
@@ -59,12 +60,14 @@ class Sweep:
         for body in node.subgraphs():
             self._walk(body, rules)
             structure.tidy(body)
-        if node.op != "Constant" and (fault := inference.infer(node, self.graph.opset, self._known)):
+        self._check(node)
+        self.faults.pop(node.name, None)
+        if node.op != "Constant" and (fault := inference.infer(node, self.graph.opset, self.known)):
             self.faults[node.name] = fault
         if (values := self._values(node)) is not None:
-            return _fold(node, values, build, returned)
+            return _fold(node, values, build)
         for rule in rules:
-            if rule.matches(node):
+            if rule.matches(node, build.opset):
                 self.applied[rule.rewrite] += 1
                 results = rule.apply(node, build)
                 return _replace(node, [results] if isinstance(results, gs.Tensor) else results, build)
@@ -73,30 +76,38 @@ class Sweep:
     def _values(self, node: gs.Node) -> Sequence[Any] | None:
         if node.op == "Identity" and isinstance(node.inputs[0], gs.Constant):
             return None  # its readers skip it
-        if node.name not in self.faults and (found := symbols.follow(node, self._known)) is not None:
+        if node.name not in self.faults and (found := symbols.follow(node, self.known)) is not None:
             if all(isinstance(element, int) for element in found.flat):
                 return [found.astype(nodes.dtype(node.outputs[0]) or np.int64)]
-            self._known[node.outputs[0].name] = found
+            self.known[node.outputs[0].name] = found
         return folding.fold(node, self.graph.opset)
 
 
-def _fold(node: gs.Node, values: Sequence[Any], build: Builder, returned: set[int]) -> list[gs.Node]:
+def _fold(node: gs.Node, values: Sequence[Any], build: Builder) -> list[gs.Node]:
     outputs = list(node.outputs)
     structure.detach(node)
     for tensor, array in zip(outputs, values, strict=True):
-        if id(tensor) in returned:  # parsers want every output to come from a node
+        if any(
+            reader.op == nodes.RETURN for reader in tensor.outputs
+        ):  # parsers want every output to come from a node
             _join(gs.Constant(build.names.fresh(f"{tensor.name}~value"), array), tensor, build)
         else:
             tensor.to_constant(array)
     return build.made
 
 
-def _replace(node: gs.Node, results: Iterable[gs.Tensor | None], build: Builder) -> list[gs.Node]:
-    """Join the results to the old outputs, which the rest of the graph holds. Readers then skip the joins."""
+def _replace(node: gs.Node, results: Sequence[gs.Tensor | None], build: Builder) -> list[gs.Node]:
+    """Hand the old outputs, which the rest of the graph holds, to the new nodes."""
     outputs = list(node.outputs)
     structure.detach(node)
+    makers = {id(t): (maker, index) for maker in build.made for index, t in enumerate(maker.outputs)}
     for old, new in zip(outputs, results, strict=False):
-        if new is not None and old.name:
+        if new is None or not old.name:
+            continue
+        if id(new) in makers and not new.outputs and sum(other is new for other in results) == 1:
+            maker, index = makers[id(new)]
+            maker.outputs[index] = old
+        else:
             _join(new, old, build)
     return build.made
 

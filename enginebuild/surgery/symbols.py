@@ -88,12 +88,14 @@ def output_shape(node: gs.Node, known: Known) -> list[Dim] | None:
         for tensor in node.inputs:
             shape[axis] = combine("Add", shape[axis], tensor.shape[axis])
         return shape
-    if op not in ("Reshape", "Expand", "ConstantOfShape"):
+    sized = op == "Resize" and nodes.given(node, 3) is not None and "axes" not in node.attrs
+    sized = sized and node.attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if op not in ("Reshape", "Expand", "ConstantOfShape") and not sized:
         return None
     target = of(node.inputs[-1], known)
-    if target is None or target.ndim != 1:
+    if target is None or target.ndim != 1 or (sized and not target.size):
         return None
-    if op == "ConstantOfShape":
+    if op in ("ConstantOfShape", "Resize"):
         return list(target)
     if op == "Expand":
         return None if node.inputs[0].shape is None else _broadcast(node.inputs[0].shape, list(target))
@@ -107,7 +109,7 @@ def _broadcast(left: Sequence[Dim], right: Sequence[Dim]) -> list[Dim]:
         return next((dim for dim in (a, b) if isinstance(dim, int)), None)
 
     rank = max(len(left), len(right))
-    return list(map(wider, *([1] * (rank - len(shape)) + list(shape) for shape in (left, right))))
+    return list(map(wider, [*[1] * rank, *left][-rank:], [*[1] * rank, *right][-rank:])) if rank else []
 
 
 def _reshaped(source: Sequence[Dim] | None, target: list[Dim], copy_zeros: bool) -> list[Dim]:

@@ -1,5 +1,36 @@
-"""The rewrites, one module a family. The first rule that matches a node wins."""
+"""The rewrites, one module a family. The first rule that matches a node wins, so order counts."""
 
+from enginebuild.surgery.families import (
+    attention,
+    fusions,
+    integers,
+    loops,
+    norms,
+    operators,
+    qdq,
+    reshapes,
+    scatters,
+    sequences,
+    training,
+    types,
+    uint8,
+)
 from enginebuild.surgery.rewrite import Rule
 
-RULES: list[Rule] = []
+_FAMILIES = (
+    types,
+    training,
+    sequences,
+    loops,
+    fusions,
+    norms,
+    attention,
+    integers,
+    qdq,
+    uint8,
+    reshapes,
+    scatters,
+    operators,
+)
+
+RULES = [rule for family in _FAMILIES for rule in vars(family).values() if isinstance(rule, Rule)]

@@ -1,0 +1,133 @@
+"""Small graphs in ONNX's text syntax, taken through prepare, onnxruntime and the real builder."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+import pytest
+
+from enginebuild import shapes
+from enginebuild.errors import StepError
+from enginebuild.steps import adapt, engine, prepare
+from tests.jobs import job
+
+
+def model(text, opset=17, **weights):
+    """`text` is `(inputs) => (outputs) { nodes }`. Each node is named after its first output."""
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "acme": 1]>'
+    made = onnx.parser.parse_model(f"{header} main {text}")
+    made.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items())
+    for node in walk(made.graph):
+        node.name = node.name or f"{node.op_type}_{node.output[0]}"
+    return made
+
+
+def walk(graph):
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from walk(attribute.g)
+
+
+def noise(*shape, dtype=np.float32):
+    return np.random.default_rng(shape).normal(0, 0.5, shape).astype(dtype)
+
+
+def run(path, feeds):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return session.run(None, {value.name: feeds[value.name] for value in session.get_inputs()})
+
+
+class Prepared:
+    """The result of the prepare step. Every named dimension ranges over 1, 2, 4 unless told otherwise."""
+
+    def __init__(self, tmp_path, source, allow=(), **params):
+        self.tmp_path, self.warnings, self.source = tmp_path, [], source
+        if isinstance(source, onnx.ModelProto):
+            self.source = Path(tempfile.mkdtemp(dir=tmp_path), "source.onnx")
+            onnx.save(source, self.source)
+        params = {"path": str(self.source), "graph": {"allow": list(allow)}, **params}
+        step = job(tmp_path, params, warn=self.warnings.append)
+        self.facts, self.folder = prepare.run(step), step.out
+        self.baseline = step.out / prepare.BASELINE
+        self.rewrites = {rewrite["name"] for rewrite in self.facts["rewrites"]}
+        self.names = shapes.names(dim for entry in self.facts["inputs"] for dim in entry["shape"])
+
+    @property
+    def path(self):
+        return self.folder / "model.onnx"
+
+    @property
+    def graph(self):
+        return onnx.load(self.path).graph
+
+    @property
+    def ops(self):
+        return [node.op_type for node in walk(self.graph)]
+
+    def feeds(self, size=3):
+        random, made = np.random.default_rng(size), {}
+        for entry in self.facts["inputs"]:
+            shape = shapes.evaluate(entry["shape"], dict.fromkeys(self.names, size))
+            high = {"uint8": 256, "int32": 2, "int64": 2, "bool": 2}.get(entry["dtype"])
+            values = random.integers(0, high, shape) if high else random.normal(size=shape)
+            made[entry["name"]] = np.asarray(values).astype(entry["dtype"])
+        return made
+
+    def assert_equal(self, to=None, atol=1e-5, **given):
+        """The graph is valid, and computes what `to` does: by default, the source."""
+        onnx.checker.check_model(self.path, full_check=True)
+        for size in (1, 3):
+            feeds = self.feeds(size) | given
+            for got, wanted in zip(run(self.path, feeds), run(to or self.source, feeds), strict=True):
+                np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=atol, strict=True)
+        return self
+
+    def build(self, may_adapt=False, **ranges):
+        profile = {name: ranges.get(name, [1, 2, 4]) for name in self.names}
+        params = {"builder": "tensorrt-rtx", "capabilities": [89], "inputs": self.facts["inputs"]}
+        params |= {"profiles": [profile], "may_adapt": may_adapt}
+        step = job(self.tmp_path, params, model=self.folder)
+        facts = engine.run(step)
+        assert may_adapt or (step.out / "model.engine").stat().st_size
+        return facts
+
+    def refusal(self, **ranges):
+        """Our part of the builder's error, which comes before TensorRT's own."""
+        with pytest.raises(StepError) as raised:
+            self.build(**ranges)
+        ours, _, theirs = str(raised.value).rpartition("\n\n")
+        assert "tensorrt" in theirs.lower()
+        return ours
+
+    def adapt(self):
+        assert self.facts["adaptable"]
+        step = job(self.tmp_path, {"refused": self.build(may_adapt=True)["refused"]}, model=self.folder)
+        self.rewrites, self.folder = {rewrite["name"] for rewrite in adapt.run(step)["rewrites"]}, step.out
+        return self
+
+
+def failure(tmp_path, source, **params):
+    """The message with which prepare fails."""
+    with pytest.raises(StepError) as raised:
+        Prepared(tmp_path, source, **params)
+    return str(raised.value)
+
+
+def repaired(tmp_path, source, rewrite, allow=(), **comparison):
+    """Assert that the rewrite is reported, keeps the meaning, and gives a graph that builds."""
+    prepared = Prepared(tmp_path, source, allow)
+    assert rewrite in prepared.rewrites
+    assert not prepared.baseline.exists()
+    prepared.assert_equal(**comparison).build()
+    return prepared
+
+
+def cases(**named):
+    return pytest.mark.parametrize("source", named.values(), ids=named)
