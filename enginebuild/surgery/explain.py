@@ -49,7 +49,7 @@ def _named(scene: Scene, line: str) -> str | None:
     if importer := re.search(r"In function import(\w+)", line):  # some errors name only the operator
         alike = [node for node in scene.nodes.values() if node.op == importer[1]]
         if alike:
-            return max(alike, key=lambda node: causes.needs_consent(scene, node, line) is not None).name
+            return str(max(alike, key=lambda node: causes.needs_consent(scene, node, line) is not None).name)
     found = []
     for name in scene.nodes:
         after = "(?=[:_])" if name.isalpha() else "(?![A-Za-z0-9/~])"  # else it may be an English word

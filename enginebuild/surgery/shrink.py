@@ -10,6 +10,9 @@ from enginebuild.graphs import files
 from enginebuild.surgery import nodes, structure
 from enginebuild.surgery.scene import Scene
 
+_MOST_TRIES = 100
+"""Past this, each node still in doubt is kept. A lack of memory, say, needs most of a graph."""
+
 _SETTINGS = ("Clip", "NonMaxSuppression", "Pad", "Range", "Resize", "Upsample")
 """Operators whose constant inputs are settings, not weights."""
 
@@ -71,7 +74,7 @@ def shrink(pieces: Pieces, suspects: Sequence[gs.Node], fails: Callable[[gs.Grap
         piece = pieces.of(chosen)
         key = tuple(node.name for node in piece.nodes)
         if key not in verdicts:
-            verdicts[key] = bool(key) and fails(piece)
+            verdicts[key] = len(verdicts) < _MOST_TRIES and bool(key) and fails(piece)
         return verdicts[key]
 
     kept = list(pieces.graph.nodes)

@@ -1,4 +1,4 @@
-"""Sequences that pass through a Loop or an If."""
+"""Loops that TensorRT can't take, and sequences that pass through a Loop or an If."""
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -6,6 +6,9 @@ import onnx_graphsurgeon as gs
 from enginebuild.surgery import nodes, structure
 from enginebuild.surgery.builder import Builder
 from enginebuild.surgery.families.sequences import SEQUENCES, construct, items, stack
+from enginebuild.surgery.rewrite import Rewrite
+
+CONDITION = Rewrite("loop_condition", "a Loop with no condition gets one that is true, as its body reads it")
 
 _MOST_TRIPS = 64
 
@@ -93,3 +96,17 @@ def branches(node: gs.Node, build: Builder) -> list[gs.Tensor]:
         structure.tidy(body)
     outputs = build.like(node, node.inputs, kept + len(found), **bodies)
     return [*outputs[:index], construct(build, outputs[kept:], node.outputs[index]), *outputs[index:kept]]
+
+
+def _lacks_condition(node: gs.Node) -> bool:
+    body = node.attrs["body"]
+    return (
+        nodes.given(node, 1) is None
+        and bool(body.inputs[1].outputs)
+        and _stays_true(body.outputs[0], body.inputs[1])
+    )
+
+
+@CONDITION.rule("Loop", where=_lacks_condition)
+def condition(node: gs.Node, build: Builder) -> list[gs.Tensor]:
+    return build.like(node, [node.inputs[0], np.True_, *node.inputs[2:]])

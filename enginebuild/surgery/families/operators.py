@@ -93,7 +93,9 @@ def col2im(node: gs.Node, build: Builder) -> gs.Tensor:
     steps, spare = np.divmod(image + before + after - dilations * (block - 1) - 1, strides)
     # The dilation is in the kernel, as RTX can't stride and dilate at once.
     kernel = np.zeros((area, 1, *(dilations * (block - 1) + 1)), nodes.dtype(x))
-    kernel[(..., *(slice(None, None, step) for step in dilations))] = np.eye(area).reshape(area, 1, *block)
+    kernel[(slice(None), slice(None), *(slice(None, None, step) for step in dilations))] = np.eye(
+        area
+    ).reshape(area, 1, *block)
     blocks = build("Reshape", x, [-1, area, *(steps + 1).tolist()])
     y = build("ConvTranspose", blocks, kernel, strides=strides.tolist())
     if spare.any():

@@ -1,0 +1,90 @@
+"""`enginebuild diagnose`."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from enginebuild import plan
+from enginebuild.cli import flags, text
+from enginebuild.core.step import Recipe, Task
+from enginebuild.errors import Error, UsageError
+from enginebuild.plan.engine import Engine
+from enginebuild.plan.graph import Checked
+from enginebuild.session import Session
+from enginebuild.store import files
+from enginebuild.store.result import Result
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    flags.add_goals(parser)
+    flags.add_json(parser)
+    flag = parser.add_argument
+    flag("-o", "--output", metavar="DIR", help="where to write (default: diagnosis/ in the output folder)")
+    flag("--randomise", "--randomize", action="store_true", help="replace the small graph's weights by noise")
+
+
+def run(args: argparse.Namespace) -> int:
+    # Without the checks: a graph that TensorRT refuses is often one that onnxruntime can't run either.
+    with flags.session(args, check=False) as session:
+        engine = _engine(session)
+        result = _diagnose(session, engine, args.randomise)
+        goal = engine.name.id.removeprefix("engine:")
+        folder = Path(args.output or session.shown(f"diagnosis/{goal.replace(':', '.')}"))
+        for name, digest in result.files.items():
+            folder.mkdir(parents=True, exist_ok=True)
+            files.copy(session.store.need(digest), folder / name)
+    if args.json:
+        text.print_json(
+            {"version": 1, "ok": True, "folder": str(folder) if result.files else None, **result.facts}
+        )
+    text.say(
+        _summary(result.facts, folder) if result.files else f"{goal} builds: there is nothing to diagnose",
+        args.json,
+    )
+    return 0
+
+
+def _engine(session: Session) -> Engine:
+    names = plan.select(session.spec, session.options.goals, session.options.targets)
+    if len(names) != 1:
+        raise UsageError(
+            f"name one engine, such as {text.some([name.id.removeprefix('engine:') for name in names])}"
+        )
+    return session.planner().engine(names[0])
+
+
+def _diagnose(session: Session, engine: Engine, randomise: bool) -> Result:
+    def recipe(graph: Checked) -> Recipe:
+        return (
+            yield engine.build_step(
+                graph, graph.result, "diagnose", params={"randomise": randomise}, cache="never"
+            )
+        )
+
+    name = dataclasses.replace(engine.name, kind="diagnose")
+    task, scheduler = (
+        Task(name, (engine.graph.task,), recipe, blocked=engine.build_task.blocked),
+        session.scheduler(),
+    )
+    scheduler.run(plan.ordered([task]))
+    if task not in scheduler.values:
+        failed = [report.name.id for report in scheduler.reports.values() if report.status == "failed"]
+        raise Error(f"no graph was shrunk, because {text.some(failed)} failed")
+    result: Result = scheduler.values[task]
+    return result
+
+
+def _summary(facts: dict[str, Any], folder: Path) -> str:
+    count, builds = len(facts["nodes"]), text.counted(facts["builds"], "build")
+    return "\n".join(
+        [
+            f"Shrunk from {text.counted(facts['of'], 'node')} to {count}, in {builds}:",
+            *(f"  {node}" for node in facts["nodes"][:10]),
+            "",
+            facts["explanation"] or facts["failure"],
+            "",
+            f"Attach {folder} to a bug report. In that folder, this builds the small graph:",
+            f"  {facts['command']}",
+        ]
+    )
