@@ -15,3 +15,11 @@ class StepError(Error):
 
 class Unavailable(StepError):
     """This machine lacks a package or a GPU that a step needs."""
+
+
+class Crash(StepError):
+    """A worker died, or ran out of memory. Unlike an error, it may not happen twice."""
+
+    def __init__(self, message: str, memory: bool = False) -> None:
+        super().__init__(message)
+        self.memory = memory

@@ -14,6 +14,7 @@ from enginebuild.errors import StepError
 def load(reference: str) -> Any:
     """The object that `reference` names. A file may import its neighbours, as a script can."""
     where, _, name = reference.rpartition(":")
+    sys.path.insert(0, str(Path.cwd()))
     module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
     try:
         return functools.reduce(getattr, name.split("."), module)
@@ -32,10 +33,7 @@ def _import_file(path: Path) -> ModuleType:
         top = top.parent
     if top == path.parent and path.is_relative_to(Path.cwd()):
         top = Path.cwd()
-    for folder in (str(top), str(path.parent)):
-        if folder in sys.path:
-            sys.path.remove(folder)
-        sys.path.insert(0, folder)
+    sys.path[:0] = dict.fromkeys([str(path.parent), str(top)])
     parts = path.relative_to(top).with_suffix("").parts
     for name in (".".join(parts), path.stem):
         if _finds(name, path):
@@ -55,7 +53,7 @@ def _finds(name: str, path: Path) -> bool:
             spec = importlib.util.find_spec(".".join(parts[:depth]))
         except ValueError:
             return False
-        if spec is None or spec.has_location is False and not spec.submodule_search_locations:
+        if spec is None:
             return False
         if depth == len(parts):
             return spec.origin == str(path)

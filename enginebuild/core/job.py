@@ -28,3 +28,5 @@ class Job:
     """Say what is being done now. It is shown live, and reported if the process dies."""
     warn: Callable[[str], None] = print
     """Tell the user something. Warnings are kept with the result."""
+    uses: Callable[[str], None] = lambda module: None
+    """Name an installed module whose content, and not just its package's version, decides the result."""

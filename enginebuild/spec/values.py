@@ -4,11 +4,24 @@ import math
 import os
 import posixpath
 import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, WithJsonSchema, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+    WithJsonSchema,
+    model_validator,
+)
+from pydantic_core import core_schema
 
 from enginebuild.spec.reader import Text, resolved
+from enginebuild.urls import is_url
 
 T = TypeVar("T")
 
@@ -23,7 +36,7 @@ class Section(BaseModel):
     def _drop_anchors_and_blanks(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return {} if value is None else value
-        known = {field.alias or name for name, field in cls.model_fields.items()}
+        known = {info.alias or name for name, info in cls.model_fields.items()}
         return {
             k: v for k, v in value.items() if not k.startswith("x-") and (v is not None or k not in known)
         }
@@ -33,8 +46,23 @@ class Section(BaseModel):
         return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
 
 
-def is_url(value: str) -> bool:
-    return re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", value) is not None
+@dataclass(frozen=True)
+class Short:
+    """Marks a mapping or a list that also has a short form, which `expand` turns into the long one."""
+
+    expand: Callable[[Any], Any]
+    json_schema: dict[str, Any] | None = field(default=None, hash=False)
+    """Of the short form. If None, it is one item of the list."""
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        def lengthen(value: Any) -> Any:
+            return value if self.json_schema and isinstance(value, dict | None) else self.expand(value)
+
+        return core_schema.no_info_before_validator_function(lengthen, handler(source))
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Any:
+        long = handler(schema)
+        return {"anyOf": [long, self.json_schema or long["items"]]}
 
 
 def path(value: Any) -> Any:
@@ -127,7 +155,7 @@ Path = Annotated[str, BeforeValidator(path)]
 Reference = Annotated[str, BeforeValidator(reference)]
 Size = Annotated[int, BeforeValidator(size), _NUMBER_OR_TEXT]
 Duration = Annotated[float, BeforeValidator(duration), _NUMBER_OR_TEXT]
-Many = Annotated[list[T], BeforeValidator(listed)]
+Many = Annotated[list[T], Short(listed)]
 """A list, or a single value that stands for a list of one."""
 Free = Annotated[Any, BeforeValidator(resolved)]
 """Any JSON value. Nothing says what type it should have, so YAML's own rules decide."""

@@ -45,6 +45,9 @@ class Shelf:
     def of(cls, cache: Path, gpu: Gpu, builder: str, version: str) -> "Shelf":
         return cls(cache, gpu.identity, builder, version, gpu.cuda)
 
+    def __str__(self) -> str:
+        return f"{self.gpu}; {self.builder} {self.version}; CUDA {self.cuda}"
+
     @property
     def folder(self) -> Path:
         return root(self.cache) / _slug(self.gpu) / _slug(f"{self.builder}-{self.version}-cuda{self.cuda}")

@@ -1,0 +1,5 @@
+import sys
+
+from enginebuild.cli import main
+
+sys.exit(main())

@@ -1,0 +1,42 @@
+"""The live view on a terminal: each running step, its time so far, and what it is doing."""
+
+import time
+
+from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from enginebuild.cli.text import printable
+
+
+class LiveView:
+    def __init__(self) -> None:
+        self._rows: dict[str, tuple[float, str]] = {}
+        self._console, self._spinner = Console(stderr=True), Spinner("dots")
+        self._live = Live(
+            console=self._console, get_renderable=self._render, transient=True, redirect_stdout=False
+        )
+        self._live.start()
+
+    def show(self, name: str, doing: str) -> None:
+        self._rows[name] = (self._rows.get(name, (time.monotonic(),))[0], doing)
+
+    def hide(self, name: str) -> None:
+        self._rows.pop(name, None)
+
+    def print(self, line: str, style: str) -> None:
+        self._console.print(Text(printable(line), style), soft_wrap=True)
+
+    def close(self) -> None:
+        self._live.stop()
+
+    def _render(self) -> Table:
+        grid = Table.grid(padding=(0, 1), expand=True)
+        for ratio in (None, None, None, 1):
+            grid.add_column(no_wrap=True, overflow="ellipsis", ratio=ratio)
+        for name, (since, doing) in list(self._rows.items()):
+            phase = Text(printable(doing).replace("\n", " "), "dim")
+            grid.add_row(self._spinner, Text(name, "bold"), f"{time.monotonic() - since:4.0f} s", phase)
+        return grid

@@ -1,0 +1,98 @@
+"""Progress on stderr: a line for each thing that happens, and on a terminal a live view of what is running."""
+
+import textwrap
+import threading
+from typing import TYPE_CHECKING, Any
+
+from enginebuild.cli import text
+from enginebuild.core.step import Listener, Report
+
+if TYPE_CHECKING:
+    from enginebuild.cli.live import LiveView
+
+
+class Lines(Listener):
+    def __init__(self, live: bool) -> None:
+        self._wants_live, self._mutex = live, threading.RLock()
+        self._view: LiveView | None = None
+        self._said: set[str] = set()
+
+    def __enter__(self) -> "Lines":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        if self._view:
+            self._view.close()
+
+    def started(self, report: Report) -> None:
+        if view := self._live():
+            view.show(report.name.id, "starting")
+        else:
+            self._print(f"started  {report.name.id}: {text.some(report.reasons)}")
+
+    def phase(self, report: Report, words: str) -> None:
+        if self._view:
+            self._view.show(report.name.id, words)
+        elif words.startswith("waiting"):
+            self._once(f"waiting  {report.name.id} is {words}")
+
+    def stopped(self, report: Report) -> None:
+        if self._view:
+            self._view.hide(report.name.id)
+
+    def finished(self, report: Report) -> None:
+        name = report.name.id
+        if report.status == "failed":
+            self._failure(report)
+        elif report.status == "built":
+            why = f": {text.some(report.reasons)}" if self._view else ""
+            self._print(f"built    {name} in {report.seconds:.1f} s{why}", "green")
+        else:
+            self._print(f"restored {name} from {report.source}: {text.some(report.reasons)}", "cyan")
+        for warning in report.warnings:
+            self.warn(f"{name}: {warning}")
+
+    def transfer(self, label: str, done: int, total: int) -> None:
+        if total < 1 << 20:
+            return
+        if not (view := self._live()):
+            self._once(f"{label} ({text.size(total)})")
+        elif done < total:
+            view.show(label, f"{text.size(done)} of {text.size(total)}")
+        else:
+            view.hide(label)
+
+    def warn(self, words: str) -> None:
+        self._once(f"warning: {words}", "yellow")
+
+    def _failure(self, report: Report) -> None:
+        error = report.error or ""
+        if not report.log and "\n" not in error:  # one cause, such as a missing package, may stop many steps
+            if error not in self._said:
+                self._said.add(error)
+                self._print(f"failed   {report.name.id}: {error}", "red")
+            return
+        self._print(f"failed   {report.name.id}", "bold red")
+        self._print(textwrap.indent(error, "  "))
+        if report.log:
+            self._print(f"  the whole log: {report.log} (enginebuild log {report.name.id})")
+
+    def _live(self) -> "LiveView | None":
+        with self._mutex:
+            if self._wants_live and not self._view:
+                from enginebuild.cli.live import LiveView
+
+                self._view = LiveView()
+        return self._view
+
+    def _once(self, line: str, style: str = "") -> None:
+        if line not in self._said:
+            self._said.add(line)
+            self._print(line, style)
+
+    def _print(self, line: str, style: str = "") -> None:
+        with self._mutex:
+            if self._view:
+                self._view.print(line, style)
+            else:
+                text.say(line, error=True)

@@ -1,0 +1,77 @@
+"""What a build came to, in words and tables."""
+
+from enginebuild.build import Outcome
+from enginebuild.cli import text
+from enginebuild.deploy.artifact import Entry
+
+
+def accuracy(entry: Entry) -> str:
+    """The largest error measured: on the GPU if it ran there, else on the CPU."""
+    errors = entry.get("verification", {}).get("errors") or entry["check"].get("errors")
+    return f"{max(errors.values()):.2g}" if errors else "unchecked"
+
+
+def verification(entry: Entry) -> str:
+    if entry["kind"] == "onnx":
+        return ""
+    found = entry["verification"]
+    return (
+        f"verified on {found['gpu'].split(',')[0]}"
+        if entry["verified"]
+        else f"not verified: {found['reason']}"
+    )
+
+
+def stale(outcome: Outcome) -> str:
+    lines = [
+        f"{report.name.id}: {text.some(report.reasons, 8)}"
+        + f" (to be restored from {report.source})" * bool(report.source)
+        for report in outcome.having("stale")
+    ]
+    lines += [f"{report.name.id} would fail: {report.error}" for report in outcome.having("failed")]
+    return "\n".join(lines) or up_to_date(outcome)
+
+
+def up_to_date(outcome: Outcome) -> str:
+    engines = [made.details for made in outcome.artifacts if made.kind == "engine"]
+    what = (
+        text.counted(len(engines), "engine") if engines else text.counted(len(outcome.artifacts), "ONNX file")
+    )
+    unverified = sum(not engine["verified"] for engine in engines)
+    skipped = sum(report.name.kind == "engine" for report in outcome.having("skipped"))
+    remarks = [f"{unverified} not verified"] * bool(unverified) + [f"{skipped} skipped"] * bool(skipped)
+    return f"nothing to do: {what} up to date" + (f" ({', '.join(remarks)})" if remarks else "")
+
+
+def closing(outcome: Outcome, entries: dict[str, Entry], seconds: float) -> str:
+    if not outcome.having("built", "restored", "failed"):
+        return "\n".join([*outcome.notes, up_to_date(outcome)])
+    reports = {report.name.id: report for report in outcome.reports}
+    touched = {report.name.model for report in outcome.having("built", "restored")}
+    rows, remarks = [], []
+    for made in (made for made in outcome.artifacts if made.name.model in touched):
+        report, entry = reports[made.name.id], entries[made.path]
+        rows.append(
+            [str(report.path), report.status, text.size(entry["size"]), accuracy(entry), verification(entry)]
+        )
+        remarks += _remarks(entry)
+    remarks += [
+        f"skipped {r.name.id}: {r.reasons[0]}" for r in outcome.having("skipped") if r.path and outcome.ok
+    ]
+    counts = {
+        status: len(outcome.having(status)) for status in ("built", "restored", "fresh", "skipped", "failed")
+    }
+    total = ", ".join(f"{count} {status}" for status, count in counts.items() if count)
+    parts = [text.table(["artifact", "status", "size", "error", ""], rows)] if rows else []
+    return "\n".join([*parts, *dict.fromkeys(remarks), *outcome.notes, f"steps: {total}, in {seconds:.1f} s"])
+
+
+def _remarks(entry: Entry) -> list[str]:
+    model = entry["model"]
+    found = [f"{model}: repaired with {r['name']} (x{r['count']}): {r['summary']}" for r in entry["rewrites"]]
+    if entry["kind"] == "onnx" and entry["kept"]:
+        share = f"{entry['share']:.0%} of the weights are {entry['precision']}"
+        found.append(
+            f"{model}:{entry['precision']}: {share}; kept in higher precision: {text.some(entry['kept'])}"
+        )
+    return found

@@ -1,0 +1,145 @@
+"""A step is data, and its key is the hash of one record of named fields.
+
+The same record, compared with the last one, says why a step runs. It holds no absolute path, time or
+enginebuild version, so that a new checkout or an upgrade builds nothing.
+"""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from enginebuild.core.toolchain import Python
+from enginebuild.store.result import Result
+
+Record = dict[str, Any]
+Status = Literal["built", "fresh", "restored", "failed", "skipped", "stale"]
+
+
+@dataclass(frozen=True)
+class Name:
+    """What a step is for, as people and the JSON report call it."""
+
+    kind: str
+    model: str
+    precision: str | None = None
+    target: str | None = None
+    id: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(
+            self, "id", ":".join(filter(None, (self.kind, self.model, self.precision, self.target)))
+        )
+
+
+@dataclass(frozen=True)
+class Step:
+    function: str
+    """The module whose `run` does the work. If empty, the step hands on its one input."""
+    revision: int
+    """Raised when the function would give another result for the same inputs."""
+    python: Python
+    tools: dict[str, str] = field(default_factory=dict)
+    params: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, Result] = field(default_factory=dict)
+    reads: tuple[str, ...] = ()
+    """Inputs known beforehand, as observations (see observe.py)."""
+
+    # The rest says how to run the step, and is in no key.
+    name: Name | None = None
+    """If not its task's."""
+    context: dict[str, Any] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+    """The user's names for fields of the record, for explanations."""
+    preload: tuple[str, ...] = ()
+    """Modules that its worker imports before anything else."""
+    banned: tuple[str, ...] = ()
+    """Modules that its worker must never import."""
+    traced: bool = False
+    """Whether it discovers inputs."""
+    isolated: bool = False
+    """Whether it runs the user's code, and so needs a process that serves nothing else."""
+    gpus: tuple[str, ...] = ()
+    """Interchangeable GPUs, one of which it needs to itself."""
+    timeout: float | None = None
+    cache: Literal["record", "pin", "only", "never"] = "record"
+    """A `pin` is kept for good, even under -B. With `only`, a miss gives None and nothing runs."""
+    given: Result | None = None
+    """Its result, where that comes from the lock file and the step could not run here."""
+
+    def record(self, observe: Callable[[str], str]) -> Record:
+        return {
+            "function": self.function.rpartition(".")[2],
+            "revision": self.revision,
+            "tools": self.tools,
+            "params": self.params,
+            "inputs": {name: result.files for name, result in self.inputs.items()},
+            "reads": {observation: observe(observation) for observation in self.reads},
+        }
+
+
+Recipe = Generator[Step, Any, Any]
+"""Yields steps, and is sent each one's Result, or thrown its StepError."""
+
+
+@dataclass(eq=False)
+class Task:
+    """A node of the build graph.
+
+    Its recipe is called with the values of `needs` once they are ready. It yields steps, is sent their results,
+    and returns its own value; so it can judge a result, and take another step after a miss.
+    """
+
+    name: Name
+    needs: tuple["Task", ...]
+    recipe: Callable[..., Recipe]
+    cost: float = 1.0
+    """A guess at its seconds, until it has been timed."""
+    blocked: Exception | None = None
+    """Why it can't run here, where that is known before anything starts."""
+
+
+class Skip(Exception):
+    """Raised by a recipe that can't take its step here, which is no failure: what follows goes on with `value`."""
+
+    def __init__(self, reason: str, value: Any = None) -> None:
+        super().__init__(reason)
+        self.value = value
+
+
+@dataclass
+class Report:
+    """What became of one step."""
+
+    name: Name
+    status: Status = "skipped"
+    reasons: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    error: str | None = None
+    source: str | None = None
+    """Where a restored result came from."""
+    path: str | None = None
+    log: str | None = None
+    started: float | None = None
+    seconds: float = 0.0
+
+    def to_json(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name not in ("name", "started")}
+        return {"id": self.name.id, **vars(self.name), **own, "seconds": round(self.seconds, 3)}
+
+
+class Listener:
+    """Is told what happens during a build. `phase` and `transfer` may be called from any thread."""
+
+    def started(self, report: Report) -> None: ...
+
+    def phase(self, report: Report, text: str) -> None: ...
+
+    def stopped(self, report: Report) -> None:
+        """It is no longer running."""
+
+    def finished(self, report: Report) -> None:
+        """Its status is now other than fresh."""
+
+    def transfer(self, label: str, done: int, total: int) -> None: ...
+
+    def warn(self, text: str) -> None: ...

@@ -1,0 +1,231 @@
+"""The tasks that a model has for each precision and target: engine, adapt after a refusal, verify and package."""
+
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any
+
+from enginebuild.core.journal import Journal
+from enginebuild.core.step import Name, Recipe, Skip, Step, Task
+from enginebuild.deploy.artifact import Artifact, engine_path
+from enginebuild.errors import StepError, Unavailable
+from enginebuild.plan import judge, kinds, sizes
+from enginebuild.plan.graph import Checked, Graph
+from enginebuild.plan.machine import Builder
+from enginebuild.plan.source import UNCHECKED
+from enginebuild.spec.resolved import Build, Json, Profile, unsupported
+from enginebuild.store.result import Result
+
+NO_GPU = "no GPU here"
+
+
+@dataclass(frozen=True)
+class Built:
+    result: Result
+    graph: Checked
+    summary: Json
+    """What the manifest says of the graph that the builder was given."""
+
+
+@dataclass(frozen=True)
+class Verified:
+    built: Built
+    verification: Json
+    """The figures if it was run and passed; else the `reason`."""
+    files: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Engine:
+    graph: Graph
+    target: str
+    where: Builder | Unavailable
+    journal: Journal
+    require_verified: bool = False
+
+    def __post_init__(self) -> None:
+        self.source, self.precision = self.graph.source, self.graph.precision
+        model = self.source.model
+        self.build: Build = model.builds[self.target]
+        self.name = self._named("engine")
+        self.path = engine_path(model.name, self.precision, self.target)
+        if isinstance(self.where, Builder) and self.where.needs_gpu:
+            if reason := unsupported(self.precision, self.where.gpus[0].sm):
+                self.where = Unavailable(f"target {self.target}: {reason}")
+
+    @property
+    def builder(self) -> Builder:
+        if isinstance(self.where, Unavailable):
+            raise self.where
+        return self.where
+
+    @cached_property
+    def build_task(self) -> Task:
+        """Its value is Built."""
+        blocked = self.where if isinstance(self.where, Unavailable) else None
+        return Task(self.name, (self.graph.task,), self._build, cost=30, blocked=blocked)
+
+    @cached_property
+    def task(self) -> Task:
+        """Its value is Verified."""
+        return Task(self._named("verify"), (self.build_task,), self._verify, cost=3)
+
+    def artifact(self, verified: Verified) -> Artifact:
+        built, builder = verified.built, self.builder
+        entry = {
+            "inputs": built.result.facts["inputs"],
+            "outputs": built.result.facts["outputs"],
+            "profiles": self.profiles(built.graph),
+            "builder": builder.name,
+            "builder_version": builder.version,
+            "platform": builder.python.platform,
+            "gpu": builder.gpu,
+            "options": self.build.options,
+            "onnx_sha256": built.graph.result.files["model.onnx"],
+            **built.summary,
+            "verified": "reason" not in verified.verification,
+            "verification": verified.verification,
+        }
+        beside = {f"{self.path}.cache": d for name, d in verified.files.items() if name == "runtime.cache"}
+        return Artifact(self.path, "engine", self.name, built.result.files["model.engine"], beside, entry)
+
+    def profiles(self, graph: Checked) -> dict[str, Profile]:
+        return graph.prepared.profiles[self.target]
+
+    def build_step(self, graph: Checked, model: Result, function: str = "engine", **fields: Any) -> Step:
+        builder, options = self.builder, self.build.options
+        params = {"capabilities": builder.capabilities, "options": options, **fields.pop("params", {})}
+        files = [*options.get("plugins", ()), *filter(None, [options.get("timing_cache")])]
+        fields |= {"inputs": {"model": model}, "reads": tuple(f"file:{file}" for file in files)}
+        return self._step(function, graph, model, params, builder.needs_gpu, **fields)
+
+    def run_step(self, function: str, built: Built, references: dict[str, Result], **fields: Any) -> Step:
+        """A step that runs the engine on a GPU."""
+        plugins = self.build.options.get("plugins", [])
+        params = {"plugins": plugins, "foreign": self.builder.foreign, **fields.pop("params", {})}
+        fields |= {
+            "inputs": {"engine": built.result, **references},
+            "reads": tuple(f"file:{f}" for f in plugins),
+        }
+        return self._step(function, built.graph, built.graph.result, params, True, **fields)
+
+    def _step(
+        self, function: str, graph: Checked, model: Result, params: Json, on_gpu: bool, **fields: Any
+    ) -> Step:
+        builder, profiles, feeds = self.builder, self.profiles(graph), self.source.feeds
+        if function in ("engine", "diagnose"):  # the range of random inputs is nothing to a builder
+            feeds = {name: {"values": feed["values"]} for name, feed in feeds.items() if "values" in feed}
+        card = builder.gpus[0] if on_gpu else None
+        return kinds.step(
+            function,
+            builder.python,
+            tools=builder.tools | ({"gpu": card.identity} if card else {}),
+            params={
+                "builder": builder.name,
+                "profiles": list(profiles.values()),
+                "inputs": model.facts["inputs"],
+                "feeds": feeds,
+                **params,
+            },
+            context={
+                "model": self.source.model.name,
+                "precision": self.precision,
+                "target": self.target,
+                "version": builder.version,
+                "profile_names": list(profiles),
+                "gpu": card and asdict(card),
+                **fields.pop("context", {}),
+            },
+            aliases={
+                "inputs": "",
+                "may_adapt": "",
+                **{f"profiles.{i}": f"profiles.{n}" for i, n in enumerate(profiles)},
+            },
+            gpus=tuple(each.uuid for each in builder.gpus) if card else (),
+            isolated=bool(self.build.options.get("plugins")),  # a plugin can't be unloaded
+            timeout=self.build.timeout,
+            **fields,
+        )
+
+    def _build(self, graph: Checked) -> Recipe:
+        may_adapt = bool(graph.prepared.result.facts.get("adaptable"))
+        result = yield self.build_step(graph, graph.result, params={"may_adapt": may_adapt})
+        if "refused" not in result.facts:
+            return Built(result, graph, graph.summary)
+        refused = dict(result.facts["refused"])
+        message, fields = (
+            refused.pop("message"),
+            {"inputs": {"model": graph.result}, "name": self._named("adapt")},
+        )
+        adapted = yield self.source.step("adapt", params={"refused": refused}, **fields)
+        if not adapted.files:
+            raise StepError(message)
+        measured = yield from self.graph.measure(adapted, graph.reference, self._named("check"))
+        rewrites = graph.summary["rewrites"] + adapted.facts["rewrites"]
+        summary = graph.summary | {
+            "rewrites": rewrites,
+            "check": self.graph.verdict(measured, graph.reference),
+        }
+        return Built((yield self.build_step(graph, adapted, params={"may_adapt": False})), graph, summary)
+
+    def _verify(self, built: Built) -> Recipe:
+        if self.builder.gpus:
+            run, measured = yield from self._run(built)
+        else:
+            run, measured = self._run_earlier(built)
+        reason = measured.get("skipped") or measured.get("unchecked")
+        misses = judge.misses(self.source.model, self.precision, measured) if "errors" in measured else []
+        if run and misses:
+            raise StepError(
+                "\n".join([f"the engine is wrong on {measured['gpu']}, so it is not published:", *misses])
+            )
+        if reason and self.require_verified:
+            raise StepError(f"not verified ({reason}), and --require-verified was given")
+        if reason or not run:
+            raise Skip(f"not verified: {reason}", Verified(built, {"reason": reason}))
+        figures = {key: measured.get(key) for key in ("gpu", "errors", "latency")}
+        if not self.builder.gpus:
+            raise Skip(
+                f"{NO_GPU}; verified earlier on {measured['gpu']}", Verified(built, figures, run.files)
+            )
+        return Verified(built, figures, run.files)
+
+    def _run(self, built: Built) -> Recipe:
+        """Returns the verify step's result and its measurements."""
+        source, graph, compare = self.source, built.graph, self.source.model.compare
+        references = {"reference": graph.reference}
+        if graph.reference and "unchecked" not in graph.reference.facts:
+            at, name = sizes.corners(self.profiles(graph).values()), self._named("reference")
+            local = not self.builder.python.node and graph.prepared.origin and source.model.kind != "onnx"
+            gpus = tuple(card.uuid for card in self.builder.gpus) if local else ()
+            references["corners"] = yield source.reference_step(
+                graph.prepared, at, False, name=name, gpus=gpus, context={"gpu": bool(gpus)}
+            )
+        usable = {name: result for name, result in references.items() if result and result.files}
+        params = {"keep_outputs": bool(compare and usable)}
+        run = yield self.run_step("verify", built, usable, params=params, cache=source.measuring)
+        if run is None:
+            return None, {"skipped": UNCHECKED}
+        measured = {**run.facts, "gpu": self.builder.gpus[0].identity}
+        if params["keep_outputs"] and "skipped" not in measured:
+            compared = yield source.step(
+                "compare", compare, params={"compare": compare}, inputs={"outputs": run}
+            )
+            measured |= compared.facts
+        return run, measured
+
+    def _run_earlier(self, built: Built) -> tuple[Result | None, Json]:
+        """What a GPU found of this very engine, when this folder was last built with one."""
+        entry, reference = self.journal.last(self.task.name.id), built.graph.reference
+        inputs = entry["record"]["inputs"] if entry else {}
+        if not entry or inputs["engine"] != built.result.files or self.source.model.compare:
+            return None, {"skipped": NO_GPU}
+        if (
+            inputs.get("reference") != (reference and reference.files)
+            or entry["record"]["params"]["keep_outputs"]
+        ):
+            return None, {"skipped": NO_GPU}
+        run = Result(**entry["result"])
+        return run, {**run.facts, "gpu": entry["record"]["tools"]["gpu"]}
+
+    def _named(self, kind: str) -> Name:
+        return Name(kind, self.source.model.name, self.precision, self.target)

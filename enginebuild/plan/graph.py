@@ -1,0 +1,172 @@
+"""The tasks that a model has for each precision: convert, check, and after a miss, mend."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from enginebuild.core.step import Name, Recipe, Skip, Step, Task
+from enginebuild.deploy.artifact import Artifact, onnx_path
+from enginebuild.errors import StepError
+from enginebuild.plan import judge
+from enginebuild.plan.source import BASELINE, UNCHECKED, Prepared, Source
+from enginebuild.spec.resolved import NEEDS_CALIBRATION, Json
+from enginebuild.store.result import Result
+
+
+@dataclass(frozen=True)
+class Checked:
+    """An ONNX graph that is fit to publish, and to build engines from."""
+
+    result: Result
+    prepared: Prepared
+    reference: Result | None
+    check: Json
+    """The verdict, as the manifest has it."""
+
+    @property
+    def summary(self) -> Json:
+        """What the manifest says of this graph, and of its engines."""
+        facts = self.result.facts
+        rewrites = self.prepared.result.facts.get("rewrites", [])
+        return {
+            "rewrites": rewrites,
+            "kept": facts.get("kept", []),
+            "share": facts.get("share"),
+            "check": self.check,
+        }
+
+
+def unchecked(reason: str) -> Json:
+    return {"status": "unchecked", "reason": reason}
+
+
+@dataclass
+class Graph:
+    source: Source
+    precision: str
+    pinned: Json | None = None
+    """Under `--from onnx`, the lock file's record of this graph."""
+
+    @property
+    def name(self) -> Name:
+        return Name("convert", self.source.model.name, self.precision)
+
+    @property
+    def path(self) -> str:
+        return onnx_path(self.source.model.name, self.precision)
+
+    @cached_property
+    def task(self) -> Task:
+        """Its value is Checked."""
+        if self.pinned:
+            return Task(self.name, (), self._from_lock)
+        source = self.source
+        ranges = (source.calibrate,) if self.precision in NEEDS_CALIBRATION else ()
+        convert = Task(self.name, (source.prepare, *ranges), self._convert, cost=2)
+        needs = (convert, source.prepare, source.reference, *ranges)
+        return Task(Name("check", source.model.name, self.precision), needs, self._check, cost=2)
+
+    def artifact(self, checked: Checked) -> Artifact:
+        result = checked.result
+        beside = {
+            f"{self.source.model.name}/{n}": d for n, d in result.files.items() if not n.endswith(".onnx")
+        }
+        entry = {"inputs": result.facts["inputs"], "outputs": result.facts["outputs"], **checked.summary}
+        return Artifact(self.path, "onnx", self.name, result.files["model.onnx"], beside, entry)
+
+    def measure(self, graph: Result, reference: Result | None, name: Name | None = None) -> Recipe:
+        """Check a graph. Returns its measurements, or why there are none."""
+        if reference is None:
+            return {"unchecked": UNCHECKED}
+        if "unchecked" in reference.facts:
+            return reference.facts
+        source, inputs = self.source, {"model": graph, "reference": reference}
+        params = {"compare": source.model.compare}
+        step = source.step(
+            "check", source.model.compare, params=params, inputs=inputs, cache=source.measuring, name=name
+        )
+        result = yield step
+        return result.facts if result else {"unchecked": UNCHECKED}
+
+    def verdict(self, measured: Json, reference: Result | None) -> Json:
+        """Raises StepError for a miss."""
+        if "unchecked" in measured or reference is None:
+            return unchecked(measured["unchecked"])
+        if misses := judge.misses(self.source.model, self.precision, measured):
+            raise StepError(
+                "\n".join(
+                    ["the ONNX graph does not match the source model:", *misses, self._advice(measured)]
+                )
+            )
+        about = {key: reference.facts.get(key) for key in ("inputs", "against")}
+        return {"status": "passed", "errors": measured["errors"], **about}
+
+    def _convert(self, prepared: Prepared, ranges: Result | None = None) -> Recipe:
+        if self.precision == "fp32" and not self.source.model.convert.get("io"):
+            step = Step("", 1, self.source.machine.python(), inputs={"model": prepared.result})
+        else:
+            step = self._conversion("convert", prepared, ranges)
+        result = yield step
+        return result if BASELINE not in result.files else _without_baseline(result)
+
+    def _check(
+        self, graph: Result, prepared: Prepared, reference: Result | None, ranges: Result | None = None
+    ) -> Recipe:
+        model = self.source.model
+        measured = yield from self.measure(graph, reference)
+        misses = [] if "unchecked" in measured else judge.misses(model, self.precision, measured)
+        if misses and reference and self.precision != "fp32":
+            more = {"compare": model.compare, "tolerance": judge.limits(model, self.precision, measured)}
+            try:
+                graph = yield self._conversion("mend", prepared, ranges, reference, **more)
+            except StepError:
+                raise StepError(
+                    "\n".join(["it misses its tolerance, and could not be mended:", *misses])
+                ) from None
+            measured = yield from self.measure(graph, reference)
+        checked = Checked(graph, prepared, reference, self.verdict(measured, reference))
+        if measured.get("unchecked") == UNCHECKED or (reference and "unchecked" in reference.facts):
+            raise Skip(measured["unchecked"], checked)
+        return checked
+
+    def _conversion(
+        self,
+        function: str,
+        prepared: Prepared,
+        ranges: Result | None,
+        reference: Result | None = None,
+        **more: Any,
+    ) -> Step:
+        model = self.source.model
+        settings = {key: value for key, value in model.convert.items() if key != "method"}
+        given = {"model": prepared.result, "ranges": ranges, "reference": reference}
+        return self.source.step(
+            function,
+            more.get("compare"),
+            params={"precision": self.precision, "convert": settings, **more},
+            inputs={name: result for name, result in given.items() if result},
+            name=Name(function, model.name, self.precision),
+        )
+
+    def _from_lock(self) -> Recipe:
+        assert self.pinned
+        graph, reference = (
+            self.pinned[name] and Result(**self.pinned[name]) for name in ("graph", "reference")
+        )
+        params = {"files": graph.files}
+        graph = yield Step("lock", 1, self.source.machine.python(), params=params, given=graph)
+        prepared = self.source.prepared(
+            Result(graph.files, {**self.pinned["prepared"], **graph.facts}), None, {}
+        )
+        return Checked(graph, prepared, reference, self.pinned["check"])
+
+    def _advice(self, measured: Json) -> str:
+        if measured["problems"] and self.source.model.kind != "onnx":
+            return "If it fails at one size only, the exporter baked a size in: look for int(), len() or an `if` on a shape."
+        return f"If that is acceptable, set `tolerance: {{{self.precision}: ...}}`." * (
+            not measured["problems"]
+        )
+
+
+def _without_baseline(result: Result) -> Result:
+    return Result({name: digest for name, digest in result.files.items() if name != BASELINE}, result.facts)

@@ -1,0 +1,77 @@
+"""The step functions, as the parent knows them without importing any."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from enginebuild.core.step import Step
+from enginebuild.core.toolchain import Python
+from enginebuild.errors import Unavailable
+
+_TENSORRT = ("tensorrt", "tensorrt_rtx")
+_ONNX = ("onnx", "onnx-graphsurgeon", "onnxruntime")
+_TORCH = ("torch", "onnx", "onnxscript", "onnx-ir")
+_FLAVOURS = {"onnxruntime": ("onnxruntime-gpu", "onnxruntime-directml"), "onnx": ("onnx-weekly",)}
+_EXTRAS = {
+    **dict.fromkeys((*_ONNX, "onnx-ir", "numpy"), "onnx"),
+    **dict.fromkeys(("torch", "onnxscript"), "torch"),
+    **dict.fromkeys(("transformers", "huggingface-hub"), "hf"),
+}
+
+
+@dataclass(frozen=True)
+class Kind:
+    revision: int
+    """Raise it whenever the function would give another result for the same inputs."""
+    tools: tuple[str, ...] = ()
+    """The distributions whose versions are in its key."""
+    banned: tuple[str, ...] = _TENSORRT
+
+
+KINDS = {
+    "fetch": Kind(1),
+    "export": Kind(1, _TORCH),
+    "prepare": Kind(1, _ONNX),
+    "reference": Kind(1, _ONNX),
+    "calibrate": Kind(1, _ONNX),
+    "convert": Kind(1, _ONNX),
+    "check": Kind(1, _ONNX),
+    "mend": Kind(1, _ONNX),
+    "adapt": Kind(1, _ONNX),
+    "engine": Kind(1, banned=("torch",)),
+    "verify": Kind(1, banned=("torch",)),
+    "bench": Kind(1, banned=("torch",)),
+    "diagnose": Kind(1, _ONNX, banned=("torch",)),
+    "compare": Kind(1),
+    "package": Kind(1),
+}
+
+
+def step(function: str, python: Python, tools: dict[str, str] | None = None, **fields: Any) -> Step:
+    """A step of one of the KINDS, with any further `tools` in its key."""
+    kind = KINDS[function]
+    if fields.get("isolated"):
+        fields["traced"] = True
+        tools = {"python": python.version, **(tools or {})}
+    tools = {**versions(python, kind.tools), **(tools or {})}
+    return Step(f"enginebuild.steps.{function}", kind.revision, python, tools, banned=kind.banned, **fields)
+
+
+@cache
+def versions(python: Python, distributions: tuple[str, ...]) -> dict[str, str]:
+    """Raises Unavailable, with the command that installs what is missing."""
+    found = {}
+    for name in distributions:
+        version = next(filter(None, map(python.version_of, (name, *_FLAVOURS.get(name, ())))), None)
+        if version is None:
+            raise Unavailable(f"{name} is not installed: {python.install_command(_EXTRAS[name])}")
+        found[name] = version
+    return found
+
+
+def lacking(python: Python, *distributions: str) -> Unavailable | None:
+    try:
+        versions(python, distributions)
+    except Unavailable as error:
+        return error
+    return None

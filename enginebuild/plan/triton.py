@@ -1,0 +1,48 @@
+"""The task that a model has for each target with `triton`: its folder in that target's model repository."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from enginebuild.core.step import Name, Recipe, Task
+from enginebuild.deploy.artifact import Artifact, triton_path
+from enginebuild.plan.engine import Engine, Verified
+from enginebuild.spec.resolved import Json
+from enginebuild.store.result import Result
+
+
+@dataclass
+class Package:
+    engine: Engine
+    settings: Json
+
+    @property
+    def name(self) -> Name:
+        return Name("package", self.engine.name.model, self.engine.precision, self.engine.target)
+
+    @property
+    def path(self) -> str:
+        return triton_path(self.engine.target, self.settings)
+
+    @cached_property
+    def task(self) -> Task:
+        return Task(self.name, (self.engine.task,), self._package)
+
+    def artifact(self, value: tuple[Verified, Result]) -> Artifact:
+        verified, config = value
+        engine = self.engine.artifact(verified)
+        beside = {f"{self.path.rsplit('/', 2)[0]}/config.pbtxt": config.files["config.pbtxt"]}
+        return Artifact(self.path, "triton", self.name, engine.sha256, beside, engine.details)
+
+    def _package(self, verified: Verified) -> Recipe:
+        engine, graph = self.engine, verified.built.graph
+        params = {
+            "name": self.settings["name"],
+            "config": self.settings["config"],
+            "builder": engine.builder.name,
+            "inputs": graph.result.facts["inputs"],
+            "outputs": graph.result.facts["outputs"],
+            "tensors": {end: verified.built.result.facts[end] for end in ("inputs", "outputs")},
+            "shape_tensors": [name for name, feed in engine.source.feeds.items() if "values" in feed],
+            "profiles": list(engine.profiles(graph).values()),
+        }
+        return verified, (yield engine.source.step("package", params=params))

@@ -1,0 +1,32 @@
+"""PyTorch models in workers: making, loading and calling them. The only code that imports torch, with export."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from enginebuild.core.job import Job
+from enginebuild.data.cases import Arrays
+from enginebuild.sources import call, modules
+
+
+def runner(description: dict[str, Any], job: Job) -> Callable[[Arrays], Arrays]:
+    """The source model as a function of arrays. It runs on the GPU if the step was given one and the model can."""
+    flat = call.Flat(modules.load(description, job).module, description)
+    names = [each["name"] for each in job.params["signature"]["inputs"]]
+    flat.bind(names)
+    torch.backends.cudnn.allow_tf32 = False
+    on_gpu = bool(job.context.get("gpu")) and torch.cuda.is_available()
+    home = flat.device
+
+    def run(arrays: Arrays) -> Arrays:
+        nonlocal on_gpu
+        if on_gpu:
+            try:
+                return flat.to("cuda").run([arrays[name] for name in names])
+            except (RuntimeError, TypeError) as error:
+                print(f"the model does not run on the GPU, so it runs where it was made: {error}")
+                on_gpu = False
+        return flat.to(home).run([arrays[name] for name in names])
+
+    return run

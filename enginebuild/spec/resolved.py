@@ -1,0 +1,92 @@
+"""A valid spec with its layers merged. Plain data, so that it can be cached and read without pydantic."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+Json = dict[str, Any]
+Profile = dict[str, list[int]]
+
+NEEDS_CALIBRATION = ("int8", "fp8")
+_OLDEST_GPU = {"bf16": 80, "fp8": 89}
+
+
+def unsupported(precision: str, sm: int) -> str | None:
+    """Why a GPU can't compute in a precision, if it can't."""
+    oldest = _OLDEST_GPU.get(precision, 0)
+    return f"{precision} needs sm{oldest} or later, and the target's GPU is sm{sm}" if sm < oldest else None
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    builder: str
+    version: str | None
+    gpu: list[str]
+    python: str | None
+
+
+@dataclass(frozen=True)
+class Build:
+    """One model's settings for one target."""
+
+    precisions: list[str]
+    profiles: dict[str, Profile]
+    shared_profiles: bool
+    """They serve other models too, so they may range dimensions that this one lacks."""
+    options: Json
+    triton: Json | None
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class Model:
+    """See schema.py for the keys. Sections hold only what differs from their defaults."""
+
+    name: str
+    kind: Literal["torch", "huggingface", "onnx"]
+    source: Json
+    wrap: str | None
+    call: Json
+    export: Json
+    inputs: dict[str, Json]
+    outputs: list[str]
+    graph: Json
+    convert: Json
+    calibration: Json | None
+    samples: Json | None
+    tolerance: dict[str, dict[str, float]]
+    compare: str | None
+    deps: list[str]
+    env: list[str]
+    timeout: float | None
+    python: str | None
+    builds: dict[str, Build]
+
+    @property
+    def precisions(self) -> list[str]:
+        return list(dict.fromkeys(p for build in self.builds.values() for p in build.precisions))
+
+
+@dataclass(frozen=True)
+class Spec:
+    path: Path
+    output: Path
+    remote: str | None
+    targets: dict[str, Target]
+    models: dict[str, Model]
+
+    @property
+    def root(self) -> Path:
+        return self.path.parent
+
+    @classmethod
+    def from_json(cls, path: Path, value: Json) -> "Spec":
+        targets = {name: Target(name, **target) for name, target in value["targets"].items()}
+        models = {
+            name: Model(
+                name, **{**model, "builds": {t: Build(**build) for t, build in model["builds"].items()}}
+            )
+            for name, model in value["models"].items()
+        }
+        return cls(path, path.parent / value["output"], value["remote"], targets, models)

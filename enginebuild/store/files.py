@@ -1,0 +1,114 @@
+"""Write files so that a kill at any moment leaves the old content or the new, and lock them."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from enginebuild.errors import Error
+
+_FICLONE = 0x40049409
+
+
+def write(path: Path, data: bytes) -> None:
+    """Replace `path` by rename."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.urandom(6).hex()}.partial")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_json(path: Path, version: int) -> dict[str, Any] | None:
+    """A versioned document; None if it is missing or damaged. One from a newer release is never overwritten."""
+    try:
+        document = json.loads(path.read_bytes())
+        found = int(document["version"])
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return None
+    if found > version:
+        raise Error(f"{path} has format {found}, and this release reads up to {version}: upgrade enginebuild")
+    return dict(document)
+
+
+def readable_json(document: Any) -> bytes:
+    """JSON for people and diffs: what fits on a line stays on one."""
+
+    def spread(value: Any, indent: str) -> str:
+        flat, inner = json.dumps(value), indent + "  "
+        if (indent and len(indent + flat) <= 100) or not value or not isinstance(value, dict | list):
+            return flat
+        if isinstance(value, list):
+            return "[\n" + ",\n".join(inner + spread(item, inner) for item in value) + f"\n{indent}]"
+        lines = (f"{inner}{json.dumps(key)}: {spread(item, inner)}" for key, item in value.items())
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+
+    return f"{spread(document, '')}\n".encode()
+
+
+def copy(source: Path, target: Path) -> None:
+    """Copy by reflink where the disk can, and never by hard link: an edit must not reach the source."""
+    import shutil
+
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError), source.open("rb") as old, target.open("wb") as new:
+            fcntl.ioctl(new, _FICLONE, old.fileno())
+            return
+    shutil.copyfile(source, target)
+
+
+def remove(path: Path) -> None:
+    """Remove a file or a folder if it is there, read-only files too."""
+    import shutil
+
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+        return
+    with contextlib.suppress(FileNotFoundError):
+        if sys.platform == "win32":
+            path.chmod(0o666)
+        path.unlink()
+
+
+@contextlib.contextmanager
+def first_free(paths: list[Path], waiting: Callable[[], None] = lambda: None) -> Iterator[int]:
+    """Hold one of the OS's locks on `paths`, and give its index. The OS frees it if this process dies.
+
+    `waiting` is called between tries, and may raise to give up.
+    """
+    import filelock
+
+    locks = [filelock.FileLock(path, mode=0o666, thread_local=False) for path in paths]
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        for index, lock in enumerate(locks):
+            try:
+                lock.acquire(blocking=False)
+            except filelock.Timeout:
+                continue
+            try:
+                yield index
+            finally:
+                lock.release()
+            return
+        waiting()
+        time.sleep(0.05)
+
+
+def is_locked(path: Path) -> bool:
+    import filelock
+
+    try:
+        with filelock.FileLock(path, mode=0o666).acquire(blocking=False):
+            return False
+    except filelock.Timeout:
+        return True
