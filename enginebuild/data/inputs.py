@@ -19,7 +19,7 @@ def make(
     samples: Arrays | None = None,
     seed: int = 0,
 ) -> Arrays:
-    """An array for each input at `sizes`: its sample tiled or cropped, else random within its feed's range."""
+    """An array for each input at `sizes`: its sample tiled or cropped, else random in its feed's range."""
     arrays = {}
     for described in signature_inputs:
         name, dtype = described["name"], cases.dtype(described["dtype"])

@@ -74,6 +74,10 @@ def _problem(expected: NDArray[Any], actual: NDArray[Any] | None, any_shape: boo
     finite = np.isfinite(expected) if actual.shape == expected.shape else np.isfinite(expected).all()
     if (finite & ~np.isfinite(actual)).any():
         return "has NaN or inf, where the source model's has none,"
-    if actual.shape == expected.shape and (~finite & np.isfinite(actual)).any():
+    if actual.shape != expected.shape or finite.all():
+        return None
+    if (~finite & np.isfinite(actual)).any():
         return "is finite, where the source model's has NaN or inf,"
+    if (np.isinf(expected) & (actual != expected)).any():
+        return "has NaN or the wrong sign, where the source model's has inf,"
     return None

@@ -1,8 +1,8 @@
 """Find the range of each layer's input from the user's data, in memory that does not grow with the data.
 
-onnxruntime's calibrators need the model in one protobuf, don't look into subgraphs, and its histogram ones hold
-every sample's activations. So the data streams through twice here, first for each channel's peak and then for a
-histogram of fixed size. The search for the threshold of least entropy is onnxruntime's.
+onnxruntime's calibrators need the model in one protobuf, and give neither the tensors of subgraphs nor the
+statistics of each channel that smoothing needs. So the data streams through twice here, first for each
+channel's peak and then for a histogram of fixed size. The search for the least entropy is onnxruntime's.
 """
 
 from collections import defaultdict
@@ -30,13 +30,10 @@ class _Watch:
     """One tensor's statistics."""
 
     def __init__(self, readers: list[Layer]) -> None:
-        self.linear = [layer for layer in readers if layer.is_linear]
-        channels = self.linear[0].weight().shape[1 - self.linear[0].output_axis] if self.linear else 1
-        self.smoothable = (
-            len(self.linear) == len(readers)
-            and len({c.weight().shape[1 - c.output_axis] for c in readers}) == 1
-        )
-        self.peaks, self.squares = np.zeros((2, channels if self.smoothable else 1))
+        self.readers = readers
+        widths = {layer.input_channels if layer.is_linear else 0 for layer in readers}
+        self.smoothable = len(widths) == 1 and 0 not in widths
+        self.peaks, self.squares = np.zeros((2, widths.pop() if self.smoothable else 1))
         self.rows = 0
         self.smoothing: NDArray[Any] | None = None
         self.counts = np.zeros((2, _BINS), np.int64)
@@ -50,7 +47,7 @@ class _Watch:
 
     def smooth(self) -> None:
         if self.smoothable:
-            self.smoothing = smoothing.factors(self.linear, self.peaks, self.squares / self.rows)
+            self.smoothing = smoothing.factors(self.readers, self.peaks, self.squares / self.rows)
 
     @property
     def tops(self) -> tuple[float, float]:
@@ -67,12 +64,9 @@ class _Watch:
             self.counts[0] += _histogram(values.reshape(-1, len(self.peaks)) / self.smoothing, self.tops[0])
 
     def range(self, method: str | None) -> Range:
-        int8 = self.tops[0] * _threshold(self.counts[0], method or DEFAULT)
+        int8 = self.tops[0] * _threshold(self.counts[0], method or "percentile")
         fp8 = self.tops[1] * _threshold(self.counts[1], method or "minmax")
         return Range(int8, fp8, None if self.smoothing is None else self.smoothing.tolist())
-
-
-DEFAULT = "percentile"
 
 
 def calibrate(graph: gs.Graph, samples: Samples, method: str | None, scratch: Path) -> Ranges:

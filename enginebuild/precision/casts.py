@@ -69,7 +69,8 @@ def retype_ends(graph: gs.Graph, io: Mapping[str, str]) -> None:
         matches = [name for name in floats if name == pattern or fnmatchcase(name, pattern)]
         if not matches:
             raise StepError(
-                f"convert.io: {pattern!r} matches no float input or output; they are {', '.join(floats) or 'none'}"
+                f"convert.io: {pattern!r} matches no float input or output; "
+                f"they are {', '.join(floats) or 'none'}"
             )
         wanted.update(dict.fromkeys(matches, files.element_type(cases.dtype(dtype))))
     for ends in (graph.inputs, graph.outputs):

@@ -14,8 +14,8 @@ from onnx import TensorProto
 from enginebuild.precision import nodes
 from enginebuild.precision.nodes import BF16, FP16
 
-SMALLEST_NORMAL = 2.0**-14
-"""Below this, fp16 loses digits."""
+SMALLEST_NORMAL, LARGEST = 2.0**-14, 65504.0
+"""The range in which fp16 has all its digits."""
 
 _SENTINELS: dict[int, float] = {FP16: 30000.0, BF16: 1e30}
 """What stands for "infinitely large". It leaves room to add two masks, or a mask and a score."""
@@ -36,6 +36,8 @@ _CARRIES = nodes.MOVES | {
     "Sum",
 }
 _TAMES = {"Div", "Log", "Reciprocal", "Sqrt", "Tanh"}
+_NO_BF16 = {"ConvTranspose"}
+"""ONNX allows these in bf16, but TensorRT does not build them."""
 _WEIGHTS = 1024
 
 
@@ -47,7 +49,7 @@ def clamp_sentinels(graph: gs.Graph, element: int, spared: Set[str]) -> None:
         for tensor in (*node.inputs, *node.attrs.values()):
             if not _is_float_constant(tensor) or node.op in ("Conv", "Gemm", "Div", *nodes.QDQ):
                 continue
-            if node.op == "MatMul" or spared.intersection(reader.name for reader in (node, *tensor.outputs)):
+            if node.op == "MatMul" or any(reader.name in spared for reader in (node, *tensor.outputs)):
                 continue
             values, limit = nodes.values(tensor), _SENTINELS[element]
             if (
@@ -62,13 +64,16 @@ def clamp_sentinels(graph: gs.Graph, element: int, spared: Set[str]) -> None:
 
 def unsafe(graph: gs.Graph, element: int) -> set[str]:
     """The names of the nodes that must compute in fp32."""
-    found = _counting(graph)
-    return found | _out_of_range(graph) if element == FP16 else found
+    if element == FP16:
+        return _counting(graph) | _out_of_range(graph)
+    if element == BF16:
+        return _counting(graph) | {node.name for _, node in nodes.walk(graph) if node.op in _NO_BF16}
+    return set()
 
 
 def _counting(graph: gs.Graph) -> set[str]:
     """Arithmetic on sizes and positions alone: bf16 counts only to 256, and fp16 to 2048."""
-    found, counts = set(), set()
+    found, counts = set[str](), set[str]()
     for _, node in nodes.walk(graph):
         floats = [tensor for tensor in node.inputs if nodes.kind(tensor) in nodes.FLOATS]
         counted = [tensor.name in counts for tensor in floats if not _is_small_constant(tensor)]
@@ -87,7 +92,7 @@ def _is_layer(node: gs.Node) -> bool:
 
 def _out_of_range(graph: gs.Graph) -> set[str]:
     """Squares, sums, exponentials and constants that don't fit, and what follows until a root or a ratio."""
-    found, wide = set(), set()
+    found, wide = set[str](), set[str]()
     for _, node in nodes.walk(graph):
         reads_wide = any(tensor.name in wide for tensor in node.inputs)
         grows = _grows(node) or any(_misfit(t, node) for t in (*node.inputs, *node.attrs.values()))
@@ -121,7 +126,7 @@ def _misfit(tensor: object, node: gs.Node) -> bool:
     if not math.isfinite(peak):
         peak = float(np.abs(values[np.isfinite(values)]).max(initial=0))
     is_bias = node.op in ("Add", "Conv", "Gemm") and values.ndim == 1 and values.size > 1
-    return peak > nodes.largest(FP16) or (0 < peak < SMALLEST_NORMAL and not is_bias)
+    return peak > LARGEST or (0 < peak < SMALLEST_NORMAL and not is_bias)
 
 
 def _is_float_constant(tensor: object) -> bool:

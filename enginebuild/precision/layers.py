@@ -69,6 +69,11 @@ class Layer:
             return self.slot ^ int(self.node.attrs.get("transB" if self.slot else "transA", 0))
         return int(self.node.op == "ConvTranspose")
 
+    @property
+    def input_channels(self) -> int:
+        """Of a linear layer."""
+        return int(self.weight().shape[1 - self.output_axis])
+
     def weight(self) -> NDArray[Any]:
         """The weight as the node sees it, in fp32."""
         weight = nodes.values(self.stored).astype(np.float32, copy=False)

@@ -7,6 +7,7 @@ still do harm. Only then are the most sensitive layers left unquantised.
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import onnx_graphsurgeon as gs
 
@@ -44,11 +45,13 @@ def _mend_floats(graph: gs.Graph, recipe: Recipe, judge: Judge) -> Recipe:
         raise StepError(
             f"no choice of nodes can mend this, for even before conversion {judge.verdict(exact)}"
         )
-    for clamped in (True, False) if recipe.element == FP16 else ():
-        wider = replace(recipe, wide=_out_of_range(graph, recipe, judge, clamped))
-        if judge.passes(wider):
-            return wider
-    base = wider if recipe.element == FP16 else recipe
+    base = recipe
+    for clamped in (
+        (True, False) if recipe.element == FP16 else ()
+    ):  # a clamped constant may have been no mask
+        base = replace(recipe, wide=_out_of_range(graph, recipe, judge, clamped))
+        if judge.passes(base):
+            return base
     names = [node.name for _, node in nodes.walk(graph) if nodes.free_ends(node, graph.opset, FP32)]
     names = [name for name in names if name not in base.wide | base.exact]
     return _search(graph, names, lambda kept: replace(base, wide=base.wide | kept), judge)
@@ -69,7 +72,7 @@ def _out_of_range(graph: gs.Graph, recipe: Recipe, judge: Judge, clamped: bool) 
     for case in judge.cases:
         for name, peaks in run(case.inputs).items():
             peak = peaks.max(initial=0)
-            if peak > nodes.largest(FP16) / _HEADROOM or 0 < peak < hazards.SMALLEST_NORMAL * _HEADROOM:
+            if peak > hazards.LARGEST / _HEADROOM or 0 < peak < hazards.SMALLEST_NORMAL * _HEADROOM:
                 unfit.add(name)
     return frozenset(name for name, tensors in ends.items() if unfit.intersection(tensors))
 
@@ -85,9 +88,12 @@ def _search(graph: gs.Graph, names: list[str], keeping: Callable[[Names], Recipe
     trials = min(max(_TRIAL_BYTES // max(held, 1), _TRIALS[0]), _TRIALS[1])
     case = judge.worst_case(start)
     harms = search.rank(names, lambda group: judge.excess(keeping(frozenset(names) - group), case), trials)
+
+    def enough(margin: float, kept: Names) -> bool:
+        return judge.passes(keeping(kept), margin)
+
     for margin in (MARGIN, 1.0):
-        kept = search.fewest(harms, sizes, room, lambda kept, m=margin: judge.passes(keeping(kept), m))
-        if kept is not None:
+        if (kept := search.fewest(harms, sizes, room, partial(enough, margin))) is not None:
             return keeping(kept)
     lines = [
         f"{name}: {f'{harm:.2g} times the tolerance' if math.isfinite(harm) else 'NaN, inf or a wrong shape'}"
@@ -95,7 +101,7 @@ def _search(graph: gs.Graph, names: list[str], keeping: Callable[[Names], Recipe
         if harm
     ]
     raise StepError(
-        f"in {start.precision} {judge.verdict(start)}, and to mend that would leave under {MIN_SHARE:.0%} of the "
-        f"weights in {start.precision}. The most sensitive nodes, with the error that each gives alone:\n"
+        f"in {start.precision} {judge.verdict(start)}, and to mend that would leave under {MIN_SHARE:.0%} "
+        f"of the weights in {start.precision}. The most sensitive nodes, with the error of each alone:\n"
         f"{listing(lines)}\nUse a higher precision, or raise `tolerance` if such an error is acceptable."
     )

@@ -1,10 +1,9 @@
-"""What every precision pass needs to know of a graph: its nodes in order, and which of their ends are floats."""
+"""What every pass needs to know of a graph: its nodes in order, and which of their ends are floats."""
 
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
@@ -86,11 +85,6 @@ def values(constant: gs.Constant) -> NDArray[Any]:
     return np.asarray(constant.values)
 
 
-def largest(element: int) -> float:
-    """The largest finite number of a float type."""
-    return float(ml_dtypes.finfo(numpy_type(element)).max)
-
-
 def cast(source: gs.Tensor, target: gs.Variable) -> gs.Node:
     """A node that casts `source` to the type of `target`."""
     return gs.Node("Cast", f"{target.name}/Cast{kind(target)}", {"to": kind(target)}, [source], [target])
@@ -116,7 +110,7 @@ def free_ends(node: gs.Node, opset: int, element: int) -> tuple[list[int], list[
     )
     if node.op == "LayerNormalization":  # its statistics have the type of `stash_type`
         outputs = outputs[:1]
-    if node.op == "Resize":  # TensorRT wants its region of interest as it is
+    if node.op == "Resize":  # its region of interest is coordinates
         inputs = inputs[:1]
     return (inputs, outputs) if inputs or outputs else None
 

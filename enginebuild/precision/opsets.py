@@ -6,8 +6,8 @@ import onnx_graphsurgeon as gs
 from enginebuild.errors import StepError
 from enginebuild.graphs import files
 
-NEEDED = {"int8": 19, "fp8": 19, "int4": 21, "bf16": 22}
-"""Q/DQ has fp16 scales and fp8 from 19, and blocks from 21. Convolutions and pooling have bf16 from 22."""
+NEEDED = {"int8": 13, "int4": 21, "bf16": 22, "fp8": 22}
+"""Q/DQ has a scale for each channel from 13, and blocks from 21. bf16, which fp8 uses too, needs 22."""
 
 
 def raised(graph: gs.Graph, precision: str) -> gs.Graph:
@@ -20,8 +20,8 @@ def raised(graph: gs.Graph, precision: str) -> gs.Graph:
         converted = onnx.version_converter.convert_version(model, opset)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise StepError(
-            f"{precision} needs opset {opset}, and ONNX can't raise this graph from opset {graph.opset}: {error}\n"
-            f"Export the model at opset {opset} or later."
+            f"{precision} needs opset {opset}, and ONNX can't raise this graph from opset {graph.opset}: "
+            f"{error}\nExport the model at opset {opset} or later."
         ) from None
     converted.ir_version = max(
         model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])

@@ -62,7 +62,7 @@ class _Taps:
             return flat
         zero = self.constant(np.zeros(1, np.float32))
         size = self.add(scope, "Abs", self.add(scope, "Concat", flat, zero, axis=0))
-        finite = self.add(scope, "Less", size, self.constant(np.float32([np.inf])), dtype=bool)
+        finite = self.add(scope, "Less", size, self.constant(np.array([np.inf], np.float32)), dtype=bool)
         return self.add(scope, "ReduceMax", self.add(scope, "Where", finite, size, zero))
 
     def lift(self, tensor: gs.Variable, body: gs.Graph, node: gs.Node, scope: gs.Graph) -> gs.Variable:

@@ -1,7 +1,7 @@
-"""Put Q/DQ nodes around layers, in the one form that TensorRT takes: symmetric, with float biases and outputs.
+"""Put Q/DQ nodes around layers, in the form that TensorRT takes: symmetric, with float biases and outputs.
 
-onnxruntime's quantisers need the model in one protobuf and several copies of it, give fp8 scales that lose most
-of the accuracy, and take seconds where mending needs dozens of conversions. The arithmetic is a few lines.
+onnxruntime's quantisers hold several copies of the model, give fp8 scales that lose most of the accuracy, and
+take seconds where mending needs dozens of conversions. The arithmetic is a few lines.
 """
 
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
 
-from enginebuild.precision import nodes
-from enginebuild.precision.hazards import SMALLEST_NORMAL
 from enginebuild.precision.layers import Layer
 from enginebuild.precision.ranges import Range, Ranges
 
 BLOCK = 64
 """How many int4 weights share a scale."""
+_SPREAD = 2.0**-20
+"""The least scale of a channel, relative to the largest: a dead channel still needs one."""
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,14 @@ class _Format:
     dtype: Any
     low: int
     high: int
+    scale: Any
+    """The type that the scales may end up in."""
 
 
 _FORMATS = {
-    "int8": _Format(np.int8, -127, 127),
-    "fp8": _Format(ml_dtypes.float8_e4m3fn, -448, 448),
-    "int4": _Format(ml_dtypes.int4, -8, 7),
+    "int8": _Format(np.int8, -127, 127, np.float32),
+    "fp8": _Format(ml_dtypes.float8_e4m3fn, -448, 448, ml_dtypes.bfloat16),
+    "int4": _Format(ml_dtypes.int4, -8, 7, np.float16),
 }
 PRECISIONS = tuple(_FORMATS)
 
@@ -44,7 +46,7 @@ def obstacle(layer: Layer, precision: str, ranges: Ranges) -> str | None:
         return None if layer.activation.name in ranges else "no calibration sample gave it a nonzero input"
     if not layer.is_linear:
         return "TensorRT has int4 only for the weights of MatMul and Gemm"
-    if layer.weight().shape[1 - layer.output_axis] % BLOCK:
+    if layer.input_channels % BLOCK:
         return f"its input channels are not a multiple of {BLOCK}"
     return None
 
@@ -59,7 +61,7 @@ def quantise(layers: list[Layer], precision: str, ranges: Ranges) -> None:
         if precision != "int4":
             found, key = ranges[layer.activation.name], (id(layer.scope), layer.activation.name)
             if precision == "int8" and found.smoothing:
-                weight = weight * np.expand_dims(np.float32(found.smoothing), layer.output_axis)
+                weight = weight * np.expand_dims(np.array(found.smoothing, np.float32), layer.output_axis)
             if key not in pairs:
                 pairs[key] = _activation(layer, precision, found, new)
             layer.node.inputs[1 - layer.slot] = pairs[key]
@@ -73,7 +75,7 @@ def _activation(layer: Layer, precision: str, found: Range, new: list[gs.Node]) 
     if precision == "int8" and found.smoothing:
         factors = gs.Constant(f"{prefix}/smoothing", 1 / np.array(found.smoothing, np.float32))
         tensor = _add(new, prefix, "Mul", [tensor, factors], np.float32)
-    scale = gs.Constant(f"{prefix}/scale", _scales(np.array(getattr(found, precision) / form.high)))
+    scale = gs.Constant(f"{prefix}/scale", _scales(np.array(getattr(found, precision) / form.high), form))
     zero = gs.Constant(f"{prefix}/zero", np.zeros((), form.dtype))
     tensor = _add(new, prefix, "QuantizeLinear", [tensor, scale, zero], form.dtype)
     return _add(new, prefix, "DequantizeLinear", [tensor, scale, zero], np.float32)
@@ -87,7 +89,7 @@ def _weight(layer: Layer, weight: NDArray[Any], precision: str, new: list[gs.Nod
     else:
         attrs = {"axis": axis}
         others = tuple(other for other in range(weight.ndim) if other != axis)
-        scales = _scales(np.abs(weight).max(axis=others, keepdims=True) / form.high)
+        scales = _scales(np.abs(weight).max(axis=others, keepdims=True) / form.high, form)
         steps, scales = _steps(weight, scales, form), scales.ravel()
     inputs = [gs.Constant(prefix, steps.astype(form.dtype)), gs.Constant(f"{prefix}/scale", scales)]
     if precision != "int4":
@@ -98,9 +100,9 @@ def _weight(layer: Layer, weight: NDArray[Any], precision: str, new: list[gs.Nod
 def _blocks(weight: NDArray[Any], axis: int, form: _Format) -> tuple[NDArray[Any], NDArray[Any]]:
     """Steps and scales for blocks along `axis`. With 16 steps, it often pays to clip a block's extremes."""
     blocks = weight.reshape(*weight.shape[:axis], -1, BLOCK, *weight.shape[axis + 1 :])
-    over = {"axis": axis + 1, "keepdims": True}
+    over: dict[str, Any] = {"axis": axis + 1, "keepdims": True}
     full = np.maximum(blocks.max(**over) / form.high, blocks.min(**over) / form.low)
-    tried = np.stack([_scales(full * share) for share in (1.0, 0.95, 0.9, 0.85, 0.8)])
+    tried = np.stack([_scales(full * share, form) for share in (1.0, 0.95, 0.9, 0.85, 0.8)])
     errors = [np.square(_steps(blocks, scales, form) * scales - blocks).sum(**over) for scales in tried]
     best = np.take_along_axis(tried, np.argmin(errors, axis=0)[None], axis=0)[0]
     return _steps(blocks, best, form).reshape(weight.shape), best.squeeze(axis + 1)
@@ -113,12 +115,13 @@ def _steps(values: NDArray[Any], scales: NDArray[Any], form: _Format) -> NDArray
     return np.asarray(np.clip(steps, form.low, form.high, out=steps))
 
 
-def _scales(wanted: NDArray[Any]) -> NDArray[Any]:
-    """Positive scales. Where fp16 can hold them they are normal fp16 numbers, so that casting changes nothing."""
-    top = float(wanted.max()) or 1.0
-    if not SMALLEST_NORMAL <= top <= nodes.largest(nodes.FP16):
-        return np.asarray(np.maximum(wanted, top * SMALLEST_NORMAL), np.float32)
-    return np.asarray(np.maximum(wanted, SMALLEST_NORMAL).astype(np.float16), np.float32)
+def _scales(wanted: NDArray[Any], form: _Format) -> NDArray[Any]:
+    """Positive scales that a cast to their final type will not change, if that type can hold them at all."""
+    top, limits = float(wanted.max()) or 1.0, np.finfo(np.float16 if form.scale is np.float16 else np.float32)
+    scales = np.maximum(wanted, top * _SPREAD)
+    if float(limits.tiny) <= top <= float(limits.max):
+        scales = np.maximum(scales, float(limits.tiny)).astype(form.scale)
+    return np.asarray(scales, np.float32)
 
 
 def _add(

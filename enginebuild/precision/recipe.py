@@ -16,13 +16,12 @@ from enginebuild.precision.nodes import BF16, FP16, FP32
 MIN_SHARE = 0.5
 """With less of its weights quantised than this, a model does not have the precision in its name."""
 
-_FLOATS = {"fp16": FP16, "bf16": BF16, "int8": FP16, "fp8": FP16, "int4": FP16}
-"""The float type of each precision: for the quantised ones, that of everything between the layers."""
-
 
 @dataclass(frozen=True)
 class Recipe:
     precision: str
+    element: int
+    """The float type: in a quantised graph, that of everything between the quantised layers."""
     ranges: ranges.Ranges
     io: Mapping[str, str]
     exact: frozenset[str]
@@ -36,10 +35,6 @@ class Recipe:
     def quantises(self) -> bool:
         return self.precision in quantise.PRECISIONS
 
-    @property
-    def element(self) -> int:
-        return _FLOATS.get(self.precision, FP32)
-
 
 def load(job: Job) -> tuple[gs.Graph, Recipe]:
     """The normalised graph of a convert or mend step, and what the spec asks of it."""
@@ -49,7 +44,17 @@ def load(job: Job) -> tuple[gs.Graph, Recipe]:
         graph = opsets.raised(graph, precision)
     nodes.normalise(graph)
     exact = _matching(graph, settings.get("keep_fp32", []), job.warn)
-    return graph, Recipe(precision, ranges.read(job.inputs.get("ranges")), settings.get("io", {}), exact)
+    found = ranges.read(job.inputs.get("ranges"))
+    return graph, Recipe(precision, _float_type(graph, precision), found, settings.get("io", {}), exact)
+
+
+def _float_type(graph: gs.Graph, precision: str) -> int:
+    """Between quantised convolutions it is fp32, the form that TensorRT fuses from one Q node to the next."""
+    found = list(layers.find(graph))
+    convolutions = {layer.name for layer in found if layer.node.op.startswith("Conv")}
+    if precision in ("int8", "fp8") and layers.share(found, convolutions) > 0.5:
+        return FP32
+    return {"fp32": FP32, "bf16": BF16, "fp8": BF16}.get(precision, FP16)
 
 
 def has_own_scales(graph: gs.Graph) -> bool:
@@ -81,17 +86,27 @@ def candidates(graph: gs.Graph, recipe: Recipe) -> list[Layer]:
 def apply(graph: gs.Graph, recipe: Recipe) -> list[str]:
     """Convert a normalised graph in place. Returns the names of the nodes that are left in fp32."""
     own = _around_scales(graph)
-    kept = []
-    if recipe.precision != "fp32" and not (recipe.quantises and own):
-        exact = recipe.exact | recipe.wide | own
-        hazards.clamp_sentinels(graph, recipe.element, exact)
-        quantise.quantise(candidates(graph, recipe), recipe.precision, recipe.ranges)
-        wide = _with_their_scales(graph, exact | hazards.unsafe(graph, recipe.element))
-        floats = [n.name for _, n in nodes.walk(graph) if nodes.free_ends(n, graph.opset, FP32)]
-        casts.retype(graph, {name: FP32 if name in wide else recipe.element for name in floats})
-        kept = [node.name for _, node in nodes.walk(graph) if node.name in wide and node.name in floats]
+    kept = [] if recipe.precision == "fp32" or (recipe.quantises and own) else _lower(graph, recipe, own)
     casts.retype_ends(graph, recipe.io)
     return kept
+
+
+def _lower(graph: gs.Graph, recipe: Recipe, own: set[str]) -> list[str]:
+    exact, element = recipe.exact | recipe.wide | own, recipe.element
+    originals = [node.name for _, node in nodes.walk(graph) if nodes.free_ends(node, graph.opset, FP32)]
+    quantised = candidates(graph, recipe)
+    if element != FP32:
+        hazards.clamp_sentinels(graph, element, exact)
+    quantise.quantise(quantised, recipe.precision, recipe.ranges)
+    wide = exact | hazards.unsafe(graph, element)
+    if recipe.precision == "int8":
+        # TensorRT-RTX casts the sums of products to the layer's float type before it scales them, and they
+        # overflow fp16. fp8 uses bf16 instead, which every GPU with fp8 has; not every one with int8 does.
+        wide |= {layer.name for layer in quantised}
+    wide = frozenset(_with_their_scales(graph, wide))
+    casts.retype(graph, {node.name: FP32 if node.name in wide else element for _, node in nodes.walk(graph)})
+    kept = wide - {layer.name for layer in quantised}
+    return [name for name in originals if name in kept]
 
 
 def _around_scales(graph: gs.Graph) -> set[str]:
@@ -122,7 +137,7 @@ def finish(graph: gs.Graph, recipe: Recipe, job: Job) -> Facts:
     share = 1.0 if recipe.precision == "fp32" else layers.share(found, lowered)
     if recipe.quantises:
         kept = list(dict.fromkeys([*(layer.name for layer in found if layer.name not in lowered), *kept]))
-    if share < MIN_SHARE and not has_own_scales(graph) or recipe.quantises and share < MIN_SHARE:
+    if share < MIN_SHARE and (recipe.quantises or not has_own_scales(graph)):
         job.warn(
             f"only {share:.0%} of the weights are in {recipe.precision}; the rest need more, or are kept"
         )

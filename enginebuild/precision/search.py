@@ -16,7 +16,7 @@ _SECOND_THOUGHTS = 6
 def rank(names: list[str], harm: Callable[[Names], float], trials: int) -> dict[str, float]:
     """The harm of lowering each node alone, the worst first.
 
-    Where there are more nodes than trials, runs of neighbours are tried together, and the worst runs are halved.
+    With more nodes than trials, runs of neighbours are tried together, and the worst runs are halved.
     """
     size = 1 if len(names) <= trials else math.ceil(len(names) / min(_GROUPS, trials))
     groups = [tuple(names[start : start + size]) for start in range(0, len(names), size)]

@@ -19,7 +19,7 @@ _LIMIT = 256.0
 
 
 def factors(readers: list[Layer], peaks: NDArray[Any], power: NDArray[Any]) -> NDArray[Any] | None:
-    """What to divide each channel by, given its largest magnitude and its mean square; None if that is no gain."""
+    """What to divide each channel by, given its peak and its mean square; None if that gains little."""
     if not peaks.any():
         return None
     weights = [np.abs(layer.weight().T if layer.output_axis == 0 else layer.weight()) for layer in readers]

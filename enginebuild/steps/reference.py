@@ -1,4 +1,4 @@
-"""Record what the source model gives for a few inputs, for the checks on the CPU and the GPU to compare with."""
+"""Record what the source model gives for a few inputs, for the CPU and GPU checks to compare with."""
 
 import itertools
 from collections.abc import Callable, Iterator

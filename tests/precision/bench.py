@@ -1,0 +1,122 @@
+"""Small graphs, written as text, and the precision steps run on them in this process."""
+
+import numpy as np
+import onnx
+from onnx import numpy_helper, parser
+
+from enginebuild.graphs import files, typing
+from enginebuild.steps import calibrate, check, convert, engine, mend, reference
+from tests.jobs import job
+
+TOLERANCE = {"fp32": 0.005, "fp16": 0.02, "bf16": 0.05, "int8": 0.15, "fp8": 0.15, "int4": 0.3}
+
+
+def rand(*shape, seed=0, scale=1.0):
+    return (np.random.default_rng([seed, *shape]).standard_normal(shape) * scale).astype(np.float32)
+
+
+def model(text, opset=18, **weights):
+    """A model of ONNX's text syntax. Each node is named after its first output."""
+    parsed = parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "acme": 1]> g {text}')
+    for name, value in weights.items():
+        array = np.float32(value) if isinstance(value, float) else value
+        parsed.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
+    for node in every_node(parsed.graph):
+        node.name = node.output[0]
+    return parsed
+
+
+def every_node(graph):
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from every_node(attribute.g)
+
+
+def mlp(depth=2, width=64, opset=18, **changed):
+    """Layers h0, h1, ... with weights w0, w1, ..."""
+    body = " ".join(f"h{i} = MatMul(a{i}, w{i}) a{i + 1} = LeakyRelu(h{i})" for i in range(depth))
+    weights = {f"w{i}": rand(width, width, seed=i, scale=(2 / width) ** 0.5) for i in range(depth)}
+    ends = f"(float[batch, {width}] x) => (float[batch, {width}] y)"
+    return model(
+        f"{ends} {{ a0 = Identity(x) {body} y = Identity(a{depth}) }}", opset, **{**weights, **changed}
+    )
+
+
+class Bench:
+    """One source model, taken as already prepared. `result` is the folder of its latest conversion."""
+
+    def __init__(self, tmp_path, source, samples=None, feeds=None):
+        self.tmp, self.warnings, self.feeds = tmp_path, [], feeds or {}
+        self.source = self.result = job(tmp_path, {}).out
+        onnx.save(source, self.source / files.MODEL)
+        self.signature = typing.signature(files.read(self.source / files.MODEL))
+        if samples is None:
+            first = self.signature["inputs"][0]
+            shape = [16 if dim == "batch" else dim for dim in first["shape"]]
+            self._default = lambda: [{first["name"]: rand(*shape, seed=seed)} for seed in range(4)]
+        self.samples = samples
+
+    def step(self, module, params, **inputs):
+        made = job(self.tmp, params, warn=self.warnings.append, **inputs)
+        return made.out, module.run(made)
+
+    def data(self):
+        paths = []
+        for index, arrays in enumerate(self.samples or self._default()):
+            paths.append(str(self.source / f"{index}.npz"))
+            np.savez(paths[-1], **arrays)
+        return {"files": paths}
+
+    def reference(self, **params):
+        defaults = {
+            "signature": self.signature,
+            "sizes": [] if self.samples else [{"batch": 1}, {"batch": 3}],
+            "samples": self.samples and self.data(),
+            "with_samples": True,
+            "feeds": self.feeds,
+            "path": str(self.source / files.MODEL),
+        }
+        return self.step(reference, {**defaults, **params}, prepared=self.source)
+
+    def calibrate(self, **params):
+        return self.step(calibrate, {"data": self.data(), **params}, model=self.source)[0]
+
+    def inputs(self, precision):
+        own = any(
+            node.op_type == "DequantizeLinear" for node in onnx.load(self.source / files.MODEL).graph.node
+        )
+        return {"model": self.source} | (
+            {"ranges": self.calibrate()} if precision[-1] == "8" and not own else {}
+        )
+
+    def convert(self, precision, **settings):
+        params = {"precision": precision, "convert": settings}
+        self.result, facts = self.step(convert, params, **self.inputs(precision))
+        onnx.checker.check_model(self.result / files.MODEL, full_check=True)
+        return facts
+
+    def mend(self, precision, tolerance=None, **params):
+        params = {"precision": precision, "tolerance": tolerance or {"*": TOLERANCE[precision]}, **params}
+        self.result, facts = self.step(mend, params, reference=self.reference()[0], **self.inputs(precision))
+        return facts
+
+    def check(self, **params):
+        return self.step(check, params, model=self.result, reference=self.reference()[0])[1]
+
+    def error(self):
+        """The worst error of any output; infinite if there is a problem."""
+        facts = self.check()
+        return np.inf if facts["problems"] else max(facts["errors"].values())
+
+    def build(self):
+        """Build the result with the real builder, for a GPU that has every precision."""
+        params = {"builder": "tensorrt-rtx", "capabilities": [89], "profiles": [{"batch": [1, 2, 4]}]}
+        return self.step(engine, {**params, "inputs": self.signature["inputs"]}, model=self.result)[1]
+
+    @property
+    def bytes(self):
+        return (self.result / files.MODEL).read_bytes()
+
+    def nodes(self, op):
+        return [node for node in every_node(onnx.load(self.result / files.MODEL).graph) if node.op_type == op]

@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+
+from enginebuild.errors import StepError
+from enginebuild.precision import search
+from tests.precision.bench import Bench, mlp, model, rand
+
+ENDS = "(float[batch, 64] x) => (float[batch, 64] y)"
+W = rand(64, 64, scale=0.125)
+MEASURED = {
+    "overflow": ("a = Mul(x, k) b = Mul(a, k) c = Div(b, k) d = Div(c, k)", 1e3, ["b", "c"]),
+    "underflow": ("a = Div(x, k) b = Div(a, k) c = Mul(b, k) d = Mul(c, k)", 8e3, ["b", "c"]),
+    "cancellation": ("a = Add(x, k) d = Sub(a, k)", 4e3, ["a", "d"]),
+}
+
+
+def measured(name):
+    body, constant, _ = MEASURED[name]
+    return model(f"{ENDS} {{ {body} h = MatMul(d, w) y = Tanh(h) }}", k=constant, w=W)
+
+
+def fragile():
+    """Layer h2 must tell apart values that sit on a large offset, which its weights cancel."""
+    body = "h0 = MatMul(x, w) h1 = MatMul(h0, w) o = Add(h1, k) h2 = MatMul(o, v) y = MatMul(h2, w)"
+    return model(f"{ENDS} {{ {body} }}", w=W, k=60.0, v=W - W.mean(axis=0))
+
+
+@pytest.mark.parametrize("name", MEASURED)
+def test_what_only_values_show(tmp_path, name):
+    bench = Bench(tmp_path, measured(name))
+    bench.convert("fp16")
+    assert bench.error() > 0.1
+    facts = bench.mend("fp16")
+    assert (facts["kept"], facts["share"]) == (MEASURED[name][2], 1)
+    assert bench.error() < 0.02
+
+
+def test_a_constant_that_was_taken_for_a_mask_is_restored(tmp_path):
+    source = model(f"{ENDS} {{ a = Mul(x, k) b = Div(a, j) y = Div(b, j) }}", k=-1e10, j=1e5)
+    bench = Bench(tmp_path, source)
+    bench.convert("fp16")
+    assert bench.error() > 0.9
+    bench.mend("fp16")
+    assert bench.error() < 0.002
+
+
+def test_an_overflow_inside_a_loop(tmp_path):
+    body = """{ y = Loop(n, yes, x) <
+        body = l (int64 i, bool go, float[batch, 64] h) => (bool on, float[batch, 64] o) {
+        on = Identity(go) a = Mul(h, k) b = Mul(a, k) c = Div(b, k) o = Div(c, k) }> }"""
+    bench = Bench(tmp_path, model(ENDS + body, k=1e3, n=np.int64(2), yes=np.bool_(True)))
+    assert bench.mend("fp16")["kept"] == ["b", "c"]
+    assert bench.error() < 0.02
+
+
+def test_a_layer_that_overflows_is_kept_with_a_warning(tmp_path):
+    bench = Bench(tmp_path, model(ENDS + "{ h = MatMul(x, w) y = Softsign(h) }", w=rand(64, 64, scale=9000)))
+    assert bench.mend("fp16")["share"] == 0
+    assert bench.error() < 0.02
+    assert "only 0% of the weights are in fp16" in bench.warnings[0]
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_only_the_sensitive_layer_is_kept_and_always_the_same(tmp_path, precision):
+    bench = Bench(tmp_path, fragile())
+    bench.convert(precision)
+    assert bench.error() > 0.15
+    facts, first = bench.mend(precision), bench.bytes
+    assert ([name for name in facts["kept"] if name != "o"], facts["share"]) == (["h2"], 0.75)
+    assert bench.error() < 0.15
+    assert (bench.mend(precision), bench.bytes) == (facts, first)
+    bench.build()
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("int8", 0.003), ("int4", 0.01), ("fp16", 1e-5)])
+def test_under_half_fails_and_lists_the_nodes(tmp_path, precision, tolerance):
+    with pytest.raises(StepError, match=f"under 50% of the weights in {precision}") as raised:
+        Bench(tmp_path, mlp(depth=3)).mend(precision, {"*": tolerance})
+    assert all(f"  h{index}: " in str(raised.value) for index in range(3))
+
+
+def test_each_output_has_its_own_tolerance(tmp_path):
+    text = """(float[batch, 64] x) => (float[batch, 64] y, float[batch, 64] z) {
+        y = MatMul(x, w) h = MatMul(x, w) z = MatMul(h, w) }"""
+    assert Bench(tmp_path, model(text, w=W)).mend("int4", {"y": 0.01, "*": 0.3})["kept"] == ["y"]
+
+
+def test_a_graph_that_is_wrong_in_fp32_is_not_searched(tmp_path):
+    bench, other = Bench(tmp_path, mlp()), Bench(tmp_path, mlp(depth=3))
+    bench.reference = other.reference
+    with pytest.raises(StepError, match="even before conversion the error of 'y'"):
+        bench.mend("fp16")
+
+
+def test_ranking_finds_one_node_in_a_thousand_within_its_trials():
+    names, tried = [f"n{index}" for index in range(1000)], []
+
+    def harm(group):
+        tried.append(group)
+        return 5.0 if "n617" in group else 0.001 * len(group) ** 0.5
+
+    assert next(iter(search.rank(names, harm, trials=30))) == "n617"
+    assert len(tried) <= 30
+
+
+def test_small_nodes_are_kept_where_the_worst_would_use_up_the_room():
+    harms, sizes = {"large": 3.0, "a": 2.5, "b": 2.5, "c": 0.1}, {"large": 10, "a": 2, "b": 2, "c": 6}
+
+    def enough(kept):
+        return sum(harm for name, harm in harms.items() if name not in kept) < 4
+
+    assert search.fewest(harms, sizes, 10, enough) == {"a", "b"}
