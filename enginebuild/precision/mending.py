@@ -22,6 +22,8 @@ from enginebuild.precision.trial import Judge
 MARGIN = 0.9
 """The share of the tolerance to aim for: a GPU rounds a little differently, and is tried at more sizes."""
 
+_FLOAT_SHARE = 1 / 3
+"""How much of a quantised graph's tolerance its floats should use: a node costs less to keep than a layer."""
 _HEADROOM = 2
 _TRIALS = (8, 56)
 _TRIAL_BYTES = 1 << 33
@@ -31,9 +33,14 @@ _TRIAL_BYTES = 1 << 33
 def mend(graph: gs.Graph, recipe: Recipe, judge: Judge) -> Recipe:
     """`recipe`, with what more must be kept. Raises StepError if that is too much, or no cure."""
     quantised = [layer.name for layer in candidates(graph, recipe)]
-    floats = _mend_floats(graph, replace(recipe, unquantised=frozenset(quantised)), judge)
     if not quantised:
-        return floats
+        return _mend_floats(graph, recipe, judge)
+    floats = replace(recipe, unquantised=frozenset(quantised))
+    strict = replace(judge, tolerance={name: limit * _FLOAT_SHARE for name, limit in judge.tolerance.items()})
+    try:
+        floats = _mend_floats(graph, floats, strict)
+    except StepError:
+        floats = _mend_floats(graph, floats, judge)
     return _search(graph, quantised, lambda kept: replace(floats, unquantised=kept), judge)
 
 
