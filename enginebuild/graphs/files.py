@@ -7,7 +7,7 @@ and a graph is exported without its large weights, which are then written one at
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from enginebuild.errors import StepError
+from enginebuild.graphs import wire
 
 MODEL = "model.onnx"
 """The name of the graph among a step's files."""
@@ -32,16 +33,34 @@ _PACKED = {TensorProto.INT4, TensorProto.UINT4, TensorProto.FLOAT4E2M1}
 
 def read(path: Path) -> gs.Graph:
     """The graph in `path`. The arrays of its constants may be read-only: replace them, don't edit them."""
-    return from_proto(onnx.load(path, format="protobuf", load_external_data=False), path.parent)
+    model, weights = parse(path)
+    return from_proto(model, path.parent, weights)
 
 
-def from_proto(model: onnx.ModelProto, folder: Path) -> gs.Graph:
-    """The graph of `model`, whose side files are in `folder`."""
+def parse(path: Path) -> tuple[onnx.ModelProto, dict[str, Any]]:
+    """The model in `path` without the large weights that the file itself holds, and those, by name."""
+    with path.open("rb") as file:
+        model, spans = wire.read(file)
+        weights = {}
+        for tensor in (tensor for tensor in model.graph.initializer if tensor.name in spans):
+            offset, length = spans[tensor.name]
+            file.seek(offset)
+            weights[tensor.name] = _typed(np.fromfile(file, np.uint8, length), tensor)
+    return model, weights
+
+
+def from_proto(model: onnx.ModelProto, folder: Path, weights: Mapping[str, Any] | None = None) -> gs.Graph:
+    """The graph of `model`, whose side files are in `folder`. `weights` are those that `parse` took out."""
     graph = gs.import_onnx(model)
+    for scope in (graph, *graph.subgraphs(recursive=True)):
+        for node in scope.nodes:  # an empty list is as good as none, and graphsurgeon can't export one
+            node.attrs = {k: v for k, v in node.attrs.items() if not isinstance(v, list) or v}
     for constant in constants(graph):
         lazy = constant._values
         if isinstance(lazy, LazyValues) and getattr(lazy.tensor, "data_location", 0) == TensorProto.EXTERNAL:
             constant.values = _mapped(lazy.tensor, folder)
+        elif weights and constant.name in weights and _is_hollow(lazy.tensor):
+            constant.values = weights[constant.name]
         constant.data_location = None
     return graph
 
@@ -55,6 +74,13 @@ def constants(graph: gs.Graph) -> Iterator[gs.Constant]:
             if isinstance(tensor, gs.Constant) and id(tensor) not in seen:
                 seen.add(id(tensor))
                 yield tensor
+
+
+def _is_hollow(tensor: Any) -> bool:
+    """Tells a weight that `parse` took out from a namesake in a subgraph."""
+    return isinstance(tensor, TensorProto) and not any(
+        field.name.endswith("_data") for field, _ in tensor.ListFields()
+    )
 
 
 def _mapped(tensor: TensorProto, folder: Path) -> Any:
@@ -71,11 +97,15 @@ def _mapped(tensor: TensorProto, folder: Path) -> Any:
     if path.stat().st_size < offset + size:
         raise StepError(f"{path} is truncated: {tensor.name!r} ends at byte {offset + size:,}, past its end")
     data = np.asarray(np.memmap(path, np.uint8, "r", offset, (size,))) if size else np.zeros(0, np.uint8)
+    return _typed(data, tensor)
+
+
+def _typed(data: Any, tensor: TensorProto) -> Any:
     if tensor.data_type in _PACKED:
         return numpy_helper.to_array(
             helper.make_tensor("", tensor.data_type, tensor.dims, data.tobytes(), raw=True)
         )
-    return data.view(dtype).reshape(tuple(tensor.dims))
+    return data.view(helper.tensor_dtype_to_np_dtype(tensor.data_type)).reshape(tuple(tensor.dims))
 
 
 def skeleton(graph: gs.Graph) -> tuple[onnx.ModelProto, list[gs.Constant]]:
@@ -95,10 +125,27 @@ def skeleton(graph: gs.Graph) -> tuple[onnx.ModelProto, list[gs.Constant]]:
                 large.append(constant)
             elif isinstance(constant._values, np.ndarray):  # graphsurgeon would not pack 4-bit values
                 constant.values = LazyValues(numpy_helper.from_array(constant.values))
-        return gs.export_onnx(graph, do_type_check=False), large
+        model = gs.export_onnx(graph, do_type_check=False)
+        if len({constant.name for constant in every if constant.outputs}) == sum(
+            bool(c.outputs) for c in every
+        ):
+            _drop_copies(model.graph, frozenset())
+        return model, large
     finally:
         for constant, values in zip(every, originals, strict=True):
             constant.values = values
+
+
+def _drop_copies(graph: onnx.GraphProto, outer: frozenset[str]) -> None:
+    """Graphsurgeon writes a constant into every scope that reads it, though the outermost would do."""
+    returned = {value.name for value in graph.output}
+    for index, tensor in reversed(list(enumerate(graph.initializer))):
+        if tensor.name in outer and tensor.name not in returned:
+            del graph.initializer[index]
+    outer |= {tensor.name for tensor in graph.initializer}
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("g"):
+            _drop_copies(attribute.g, outer)
 
 
 def element_type(dtype: Any) -> int:
@@ -112,15 +159,28 @@ def write(graph: gs.Graph, path: Path) -> Path:
     A side file is named by its content, so the pair can be published under any name, and replaced safely.
     """
     model, large = skeleton(graph)
-    stubs = [(t, large[int(t.external_data[0].value)]) for t in _tensors(model.graph) if t.external_data]
-    if sum(constant._values.nbytes for constant in large) <= INLINE_BYTES:
+    inline = sum(constant._values.nbytes for constant in large) <= INLINE_BYTES
+
+    def weight(stub: TensorProto) -> gs.Constant:
+        return large[int(stub.external_data[0].value)]
+
+    streamed = []
+    for index, stub in reversed(list(enumerate(model.graph.initializer)) if inline else []):
+        if stub.external_data:
+            streamed.append(
+                (TensorProto(name=stub.name, dims=stub.dims, data_type=stub.data_type), _raw(weight(stub)))
+            )
+            del model.graph.initializer[index]
+    stubs = [(tensor, weight(tensor)) for tensor in _tensors(model.graph) if tensor.external_data]
+    if inline:
         for stub, constant in stubs:
             stub.ClearField("external_data")
             stub.ClearField("data_location")
             stub.raw_data = bytes(_raw(constant))
     else:
         _write_side_file(stubs, path.parent)
-    path.write_bytes(model.SerializeToString(deterministic=True))
+    with path.open("wb") as file:
+        wire.write(file, model, streamed[::-1])
     return path
 
 

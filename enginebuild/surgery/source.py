@@ -1,6 +1,7 @@
 """Read a file that claims to be ONNX, and say what it is instead when it is not."""
 
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx.inliner
@@ -22,10 +23,10 @@ _IMPOSTORS = {
 
 def load(path: Path, shown: str) -> gs.Graph:
     """The graph in `path`: tidy, with unique names and no functions. Messages call the file `shown`."""
-    model = _parse(path, shown)
+    model, weights = _parse(path, shown)
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    graph = files.from_proto(model, path.parent)
+    graph = files.from_proto(model, path.parent, weights)
     for node in nodes.every(graph):
         node.domain = None if node.domain in ("", "ai.onnx") else node.domain
     # Weights must be listed as inputs up to version 3, and graphsurgeon does not list them.
@@ -35,7 +36,7 @@ def load(path: Path, shown: str) -> gs.Graph:
     return graph
 
 
-def _parse(path: Path, shown: str) -> onnx.ModelProto:
+def _parse(path: Path, shown: str) -> tuple[onnx.ModelProto, dict[str, Any]]:
     if not path.is_file():
         raise StepError(
             f"{shown} {'is a folder: name the ONNX file in it' if path.is_dir() else 'does not exist'}"
@@ -46,8 +47,8 @@ def _parse(path: Path, shown: str) -> onnx.ModelProto:
         if head.lstrip().startswith(magic):
             raise StepError(f"{shown} is {verdict}")
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except DecodeError:
+        model, weights = files.parse(path)
+    except (DecodeError, ValueError):
         size = path.stat().st_size
         raise StepError(
             f"{shown} ({size:,} bytes) is truncated, or is not ONNX: copy or export it again"
@@ -58,4 +59,4 @@ def _parse(path: Path, shown: str) -> onnx.ModelProto:
         )
     if not model.opset_import:
         raise StepError(f"{shown} names no opset, so it may be truncated: copy or export it again")
-    return model
+    return model, weights
