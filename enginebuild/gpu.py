@@ -62,8 +62,13 @@ def matches(gpu: Gpu, wanted: str) -> bool:
     """Whether `wanted` is this card's `smNN`, or whole words of its name: an L4 is no L40S."""
     if (sm := _sm(wanted)) is not None:
         return sm == gpu.sm
-    words = _words(wanted)
-    return bool(words) and set(words) <= set(_words(gpu.name))
+    return has_words(gpu.name, wanted)
+
+
+def has_words(description: str, wanted: str) -> bool:
+    """Whether each word of `wanted` is a word of a card's name or identity."""
+    words = _words(wanted.replace("_", ""))
+    return bool(words) and set(words) <= set(_words(description))
 
 
 def capability(name: str) -> int | None:

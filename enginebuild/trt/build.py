@@ -18,6 +18,7 @@ from enginebuild.trt.profiles import Profile
 
 Say = Callable[[str], None]
 
+_ERRORS_SHOWN = 3
 _PARSING = "Parsing node: "
 _BROKEN = {
     "are not self-consistent": "can't run at every size of its profiles",
@@ -81,8 +82,6 @@ def build(
     with library.listen(hear) as log:
         library.load_plugins(request.options.get("plugins", []))
         data, signature = _build(library, log, model, request, phase, warn)
-    for text in dict.fromkeys(log.errors):
-        warn(f"TensorRT built the engine, but logged an error: {text}")
     if plan:
         phase("writing the engine")
         with plan.open("wb") as file:
@@ -118,9 +117,14 @@ def _build(
 
     phase("building")
     config.progress_monitor = _monitor(trt, phase)
+    before = list(log.errors)
     with tactics.remembered(library, config, request.options, _shelf(library, request), warn):
+        log.errors[:] = before  # any about a refused timing cache have been dealt with
         data = builder.build_serialized_network(network, config)
+        errors = list(dict.fromkeys(log.errors))
     _judge(library, log, data, request)
+    for text in errors[:_ERRORS_SHOWN]:
+        warn(f"TensorRT built the engine, but logged an error: {text}")
     if not listed:
         _prove(library, data, request, warn)
     return data, profiles.signature(network, dims)
@@ -159,6 +163,9 @@ def _judge(library: Library, log: Log, data: Any, request: Request) -> None:
             f"{request.options['timing_cache']} lacks a layer of this model. Build once without the options "
             f"timing_cache and fail_on_timing_miss, then run `enginebuild timing export`{log.quoted()}"
         )
+    elif request.gpu is None and any("CUDA_SUCCESS" in text for text in log.errors):
+        cause = ", as it does for `refit`" if "refit" in str(request.options).lower() else ""
+        raise Unavailable(f"{library} needs a GPU to build this engine{cause}{log.quoted()}")
     else:
         silent = "" if log.complaints else ", and logged no reason"
         raise _refusal(f"{library} returned no engine{silent}", log, [])

@@ -6,6 +6,7 @@ ones. So there is one logger for each process, and callers listen to it in turn.
 
 import ctypes
 import importlib
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -106,7 +107,7 @@ class Library:
                 with self.listen() as log:
                     registry = trt.get_plugin_registry()
                     if not registry.load_library(str(path.absolute())):
-                        raise StepError(f"{self} refused the plugin library {path}{log.quoted()}")
+                        raise StepError(f"{self} found no plugins that it can use in {path}{log.quoted()}")
                 self._plugins.add(code._handle)
 
 
@@ -128,7 +129,7 @@ def load(builder: str) -> Library:
 
 def echo(severity: str, message: str) -> None:
     """A listener that prints everything, for a step's log."""
-    print(f"[TensorRT {severity.lower()}] {message}")
+    sys.stdout.write(f"[TensorRT {severity.lower()}] {message}\n")
 
 
 def dtype_name(dtype: Any) -> str:

@@ -5,6 +5,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ class Engine:
         tensors = [value for value in values if is_tensor(value)]
         if not tensors:
             return self._session.run_arrays(values)
-        memory = Tensors(self._plan.device.index)
+        memory = self._tensors
         accepted = [
             as_array(tensor, value) if tensor.on_host else memory.accept(tensor, value)
             for tensor, value in zip(self._plan.inputs, values, strict=True)
@@ -81,6 +82,10 @@ class Engine:
             for end in (self.inputs, self.outputs)
         )
         return f"<Engine {self._plan.path.name}: ({inputs}) -> ({outputs})>"
+
+    @cached_property
+    def _tensors(self) -> Tensors:
+        return Tensors(self._plan.device.index, self._plan.inputs + self._plan.outputs)
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         if len(args) == 1 and isinstance(args[0], Mapping):

@@ -3,6 +3,7 @@
 torch is never imported here. Whoever passes a tensor has imported it.
 """
 
+import ctypes
 import math
 import sys
 from functools import cache
@@ -22,7 +23,8 @@ _ALIGNMENT = 256
 class Memory(Protocol):
     """An address is never null, even for an empty tensor: TensorRT takes that for a missing one."""
 
-    stream: int
+    @property
+    def stream(self) -> int: ...
 
     def put(self, tensor: Tensor, value: Any) -> int:
         """The address on the GPU of an input's value."""
@@ -125,26 +127,34 @@ class Arrays:
 
 
 class Tensors:
-    """For one call with torch tensors: on torch's current stream, with outputs from its allocator."""
+    """For torch: on its current stream, with outputs from its allocator."""
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, tensors: list[Tensor]) -> None:
         self._torch = torch = sys.modules["torch"]
-        self._held: dict[str, Any] = {}
         if not torch.cuda.is_available():
-            raise InputError("this torch was built without CUDA: pass numpy arrays")
-        self._device = torch.device("cuda", index)
-        self.stream: int = torch.cuda.current_stream(index).cuda_stream
+            raise InputError("this torch can't use CUDA: pass numpy arrays")
+        self._index, self._device = index, torch.device("cuda", index)
+        self._types = {tensor.name: getattr(torch, tensor.dtype) for tensor in tensors}
+        self._held: dict[str, Any] = {}
+        self._spare = torch.empty(1, device=self._device)
+        quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        self._current = quick or (lambda index: torch.cuda.current_stream(index).cuda_stream)
+
+    @property
+    def stream(self) -> int:
+        return int(self._current(self._index))
 
     def accept(self, tensor: Tensor, value: Any) -> Any:
         """`value` on this GPU. It is copied only if it is on the CPU, strided or misaligned."""
-        torch = self._torch
+        torch, dtype = self._torch, self._types[tensor.name]
         if not isinstance(value, torch.Tensor):
             array = as_array(tensor, value)
-            value = torch.tensor(array.reshape(-1).view(np.uint8)).view(getattr(torch, tensor.dtype))
-            value = value.reshape(array.shape)
-        if value.dtype != getattr(torch, tensor.dtype):
+            data = torch.empty(array.shape, dtype=dtype)
+            ctypes.memmove(data.data_ptr(), array.ctypes.data, array.nbytes)  # from_numpy knows no bfloat16
+            value = data
+        if value.dtype is not dtype:
             _check_type(tensor, str(value.dtype).removeprefix("torch."))
-        if value.device != self._device:
+        if value.get_device() != self._index:
             if value.is_cuda:
                 raise InputError(
                     f"{tensor.name!r} is on {value.device}, but the engine was loaded on {self._device}: "
@@ -156,19 +166,18 @@ class Tensors:
         return value
 
     def put(self, tensor: Tensor, value: Any) -> int:
-        return value.data_ptr() or self._somewhere()
+        return int(value.data_ptr() or self._spare.data_ptr())
 
     def reserve(self, tensor: Tensor, shape: Shape) -> int:
-        torch, where = self._torch, "cpu" if tensor.on_host else self._device
-        self._held[tensor.name] = value = torch.empty(shape, dtype=getattr(torch, tensor.dtype), device=where)
-        return value.data_ptr() or self._somewhere()
+        where = "cpu" if tensor.on_host else self._device
+        self._held[tensor.name] = value = self._torch.empty(
+            shape, dtype=self._types[tensor.name], device=where
+        )
+        return int(value.data_ptr() or self._spare.data_ptr())
 
     def take(self, tensors: list[Tensor], shapes: list[Shape]) -> dict[str, Any]:
         outputs = {}
         for tensor, shape in zip(tensors, shapes, strict=True):
-            value = self._held[tensor.name]
+            value = self._held.pop(tensor.name)
             outputs[tensor.name] = value if value.shape == shape else value[: math.prod(shape)].view(shape)
         return outputs
-
-    def _somewhere(self) -> int:
-        return int(self._held.setdefault("", self._torch.empty(1, device=self._device)).data_ptr())

@@ -23,6 +23,7 @@ SWITCHES = {
 _CLASSIC_ONLY = {
     "timing_cache": "it times no tactics, so it has no timing cache",
     "hardware_compatibility": "list the GPUs in the target's `gpu`, or leave that out for a portable engine",
+    "version_compatible": "it has no lean runtime to put in the engine",
 }
 _PRECISION = "networks are strongly typed, so precision comes from the model's `precisions`"
 _STRIPPED = "an engine without its weights gives wrong outputs until it is refitted, so it can't be verified"
@@ -37,7 +38,7 @@ def apply(library: Library, config: Any, options: Mapping[str, Any]) -> None:
     """Set everything but plugins and timing caches. An option that this builder lacks is an error."""
     trt = library.trt
     for key, instead in _CLASSIC_ONLY.items():
-        if key in options and library.name != CLASSIC:
+        if options.get(key) and library.name != CLASSIC:
             raise StepError(f"options.{key}: {library} lacks this option: {instead}")
     if options.get("fail_on_timing_miss") and "timing_cache" not in options:
         raise StepError("options.fail_on_timing_miss needs options.timing_cache, the file to look in")

@@ -153,7 +153,7 @@ class Plan:
 
     def _tensor(self, name: str, mode: str) -> Tensor:
         engine = self.engine
-        layout, dtype = engine.get_tensor_format(name).name, dtype_name(engine.get_tensor_dtype(name))
+        layout, dtype = engine.get_tensor_format(name, 0).name, dtype_name(engine.get_tensor_dtype(name))
         if layout != "LINEAR" or dtype in ("int4", "fp4", "e8m0"):
             raise LoadError(
                 f"{self.path} holds {name!r} as {dtype} in the {layout} layout, which no array has"

@@ -1,7 +1,7 @@
 """Run a plan. `verify`, `bench` and `load_engine` all come through here, so what is checked is what runs.
 
 There is one execution context, and so one copy of the activations: calls take turns, on the CPU by a lock
-and on the GPU by ordering their streams. Shapes are set only when they change, since that is slow.
+and on the GPU by ordering their streams. Shapes and addresses are set only when they change.
 """
 
 import threading
@@ -27,6 +27,7 @@ class Session:
         self._settings: Any = None
         self._bound: tuple[Sequence[Shape], int | None] | None = None
         self._shapes: list[Shape] = []
+        self._addresses: dict[str, int] = {}
         self._stream: int | None = None
         with plan.device, plan.library.listen() as log:
             self._context = self._create(kernels, specialise)
@@ -44,21 +45,17 @@ class Session:
         """Run on values that suit `memory`; those that the plan wants on the host are numpy's."""
         plan, sizes = self.plan, self.sizes(values)
         with self._lock, plan.device:
-            context = self._context
-            if context is None:
+            if self._context is None:
                 raise StepError(f"{plan.path.name} has been closed")
-            if self._stream not in (None, memory.stream):
-                plan.device.order(self._stream or 0, memory.stream)
-            self._stream = memory.stream
+            stream = memory.stream
+            if self._stream is not None and self._stream != stream:
+                plan.device.order(self._stream, stream)
+            self._stream = stream
             if changed := self._bound != (sizes, profile):
-                self._bound = None
-                self._select(sizes, profile, memory.stream)
+                self._bound, self._addresses = None, {}
+                self._select(sizes, profile, stream)
             for tensor, value in zip(plan.inputs, values, strict=True):
-                address = value.ctypes.data if tensor.on_host else memory.put(tensor, value)
-                if not context.set_tensor_address(tensor.name, address):
-                    raise InputError(
-                        f"TensorRT refused the memory of {tensor.name!r}{plan.library.latest.quoted()}"
-                    )
+                self._point(tensor.name, value.ctypes.data if tensor.on_host else memory.put(tensor, value))
             if changed:
                 self._infer(sizes)
                 self._bound = (sizes, profile)
@@ -114,17 +111,23 @@ class Session:
         plan, context = self.plan, self._context
         index = plan.choose(sizes) if profile is None else profile
         with plan.library.listen() as log:
-            if index != context.active_optimization_profile and not context.set_optimization_profile_async(
-                index, stream
-            ):
-                raise StepError(
-                    f"TensorRT can't select the profile {plan.profile_names[index]}{log.quoted()}"
-                )
+            active = context.active_optimization_profile
+            if index != active and not context.set_optimization_profile_async(index, stream):
+                raise StepError(f"TensorRT can't select profile {plan.profile_names[index]}{log.quoted()}")
             for tensor, size in zip(plan.inputs, sizes, strict=True):
                 if not tensor.decides_shapes and not context.set_input_shape(tensor.name, size):
                     raise InputError(
                         f"TensorRT refused the shape {list(size)} of {tensor.name!r}{log.quoted()}"
                     )
+
+    def _point(self, name: str, address: int) -> None:
+        if self._addresses.get(name) != address:
+            context = self._context
+            if not context.set_tensor_address(name, address):
+                raise InputError(
+                    f"TensorRT refused the memory of {name!r}{self.plan.library.latest.quoted()}"
+                )
+            self._addresses[name] = address
 
     def _infer(self, sizes: Sequence[Shape]) -> None:
         plan, context = self.plan, self._context
@@ -148,15 +151,14 @@ class Session:
                 context.set_output_allocator(tensor.name, allocator)
                 context.set_tensor_address(tensor.name, 0)
             else:
-                context.set_tensor_address(tensor.name, memory.reserve(tensor, shape))
+                self._point(tensor.name, memory.reserve(tensor, shape))
         if not late:
             self.enqueue()
             return memory.take(outputs, self._shapes)
         allocator.reserve = lambda name, size: memory.reserve(late[name], _flat(late[name], size))
         self.enqueue()
-        return memory.take(
-            outputs, [allocator.shapes.get(t.name, s) for t, s in zip(outputs, self._shapes, strict=True)]
-        )
+        pairs = zip(outputs, self._shapes, strict=True)
+        return memory.take(outputs, [allocator.shapes[t.name] if t.name in late else s for t, s in pairs])
 
 
 def _flat(tensor: Tensor, size: int) -> Shape:

@@ -103,8 +103,8 @@ def test_closing_frees_the_memory(build):
         engine(rows(1))
 
 
-def test_another_version_is_named(build):
-    path = build(LINEAR).path
+def test_another_version_is_named(faked):
+    path = faked(LINEAR).path
     data = bytearray(path.read_bytes())
     data[25] = 99
     path.write_bytes(data)

@@ -238,7 +238,7 @@ class ICudaEngine(_Recorded):
         self.get_tensor_mode = lambda name: TensorIOMode(1 if tensors[name] in network._inputs else 2)
         self.get_tensor_dtype = lambda name: tensors[name].dtype
         self.get_tensor_shape = lambda name: tensors[name].shape
-        self.get_tensor_format = lambda name: TensorFormat.LINEAR
+        self.get_tensor_format = lambda name, index: TensorFormat.LINEAR
         self.is_shape_inference_io = lambda name: tensors[name].is_shape_tensor
         self.get_tensor_location = lambda name: TensorLocation(1 + tensors[name].is_shape_tensor)
         self.get_tensor_profile_shape = lambda name, index: facts.profiles[index][name]

@@ -1,0 +1,101 @@
+"""`enginebuild bench`: build the goals first and then time them, so that no build disturbs a timing."""
+
+import argparse
+import math
+from functools import partial
+from typing import Any
+
+from enginebuild import build
+from enginebuild.cli import flags, text
+from enginebuild.core.step import Name, Recipe, Task
+from enginebuild.errors import Unavailable
+from enginebuild.plan.engine import Built, Engine
+
+Row = dict[str, Any]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    flags.add_goals(parser)
+    flags.add_remote(parser)
+    flags.add_json(parser)
+    flag = parser.add_argument
+    flag("--seconds", type=_seconds, default=1.0, help="how long to time each profile (default: 1)")
+    flag("--skip-unavailable", action="store_true", help="skip engines that this machine can't build")
+
+
+def run(args: argparse.Namespace) -> int:
+    with flags.session(args, keep_going=True) as session:
+        make = build.Make(session)
+        if not session.machine.gpus:
+            raise Unavailable("bench runs engines, so it needs an NVIDIA GPU, and none is visible")
+        ok, made = make.run().ok, make.scheduler.values
+        tasks = {
+            output.path: _task(output, made[output.task].built, args.seconds)
+            for output in make.outputs
+            if isinstance(output, Engine) and output.task in made
+        }
+        scheduler = session.scheduler()
+        scheduler.run(list(tasks.values()))
+        entries = session.publisher.entries
+    timed = {path: scheduler.values[task] for path, task in tasks.items() if task in scheduler.values}
+    rows = [row for path, facts in timed.items() for row in _rows(entries[path], facts)]
+    rows.sort(key=lambda row: (row["model"], row["target"], row["position"]))
+    skipped = {path: facts["skipped"] for path, facts in timed.items() if "skipped" in facts}
+    ok = ok and len(timed) == len(tasks) and bool(rows)
+    if args.json:
+        text.print_json({"version": 1, "ok": ok, "results": rows, "skipped": skipped})
+    lines = [_table(rows)] if rows else []
+    text.say("\n".join(lines + [f"not timed: {path}: {why}" for path, why in skipped.items()]), args.json)
+    return 0 if ok else 1
+
+
+def _task(engine: Engine, built: Built, seconds: float) -> Task:
+    name = Name("bench", engine.name.model, engine.precision, engine.target)
+    return Task(name, (), partial(_recipe, engine, built, seconds))
+
+
+def _recipe(engine: Engine, built: Built, seconds: float) -> Recipe:
+    result = yield engine.run_step("bench", built, {}, params={"seconds": seconds}, cache="never")
+    return {**result.facts, "gpu": engine.builder.gpus[0].identity}
+
+
+def _rows(entry: dict[str, Any], facts: dict[str, Any]) -> list[Row]:
+    errors = entry["verification"].get("errors")
+    engine = {key: entry[key] for key in ("model", "precision", "target", "path", "size")}
+    engine |= {"gpu": facts["gpu"], "error": max(errors.values()) if errors else None}
+    profiles = enumerate(facts.get("latency", {}).items())
+    return [{**engine, "profile": name, "position": index, **figures} for index, (name, figures) in profiles]
+
+
+def _table(rows: list[Row]) -> str:
+    """Precisions of one model, target and profile stand together, each with its speed against the first."""
+    first: dict[tuple[str, str, str], float] = {}
+    lines = []
+    for row in rows:
+        baseline = first.setdefault((row["model"], row["target"], row["profile"]), row["median_ms"])
+        sizes = " ".join(f"{name}={size}" for name, size in row["sizes"].items())
+        lines.append(
+            [
+                f"{row['model']}:{row['precision']}:{row['target']}",
+                f"{row['profile']} {sizes}" if sizes else "-",
+                f"{row['median_ms']:.3f}",
+                f"{row['p99_ms']:.3f}",
+                f"{row['per_second']:,.0f}",
+                f"{baseline / row['median_ms']:.2f}x" if row["median_ms"] else "-",
+                text.size(row["size"]),
+                text.size(row["memory"]),
+                "unchecked" if row["error"] is None else f"{row['error']:.2g}",
+            ]
+        )
+    header = ["engine", "profile", "median ms", "p99 ms", "runs/s", "speed", "size", "GPU memory", "error"]
+    return f"{text.table(header, lines)}\non {'; '.join(dict.fromkeys(row['gpu'] for row in rows))}"
+
+
+def _seconds(given: str) -> float:
+    try:
+        seconds = float(given)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise argparse.ArgumentTypeError(f"{given!r} is not a number of seconds above 0")
+    return seconds

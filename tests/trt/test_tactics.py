@@ -1,0 +1,96 @@
+"""Classic TensorRT's timing cache, on the fake machine. tests/gpu/test_classic.py tries the real one."""
+
+import json
+import multiprocessing
+import shutil
+
+import pytest
+
+from enginebuild.errors import StepError
+from enginebuild.trt.library import CLASSIC
+from tests.trt import fake
+from tests.trt.graphs import LINEAR, SUM, Built
+
+
+def timed(built):
+    return {phase.removeprefix("Timing ") for phase in built.phases if phase.startswith("Timing ")}
+
+
+def caches(folder):
+    return sorted(folder.glob("cache/timing/**/tactics*.cache"))
+
+
+def entries(path):
+    return set(json.loads(path.read_text())["entries"])
+
+
+def test_models_share_one_cache(faked, tmp_path):
+    assert timed(faked(LINEAR)) == {"MatMul", "Relu"}
+    assert timed(faked(LINEAR.replace("Relu", "Tanh"))) == {"Tanh"}
+    assert timed(faked(LINEAR)) == set()
+    assert len(caches(tmp_path)) == 1
+
+
+def test_two_cards_of_a_model_share_and_two_models_do_not(faked, monkeypatch):
+    monkeypatch.setenv("FAKE_GPUS", "H100,H100,H200")
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    for card, operators in enumerate([{"Add", "Sub"}, set(), {"Add", "Sub"}]):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", str(card))
+        built = faked(SUM)
+        assert (timed(built), built.warnings) == (operators, [])
+
+
+def test_hardware_compatible_builds_have_their_own(faked):
+    faked(SUM)
+    assert timed(faked(SUM, options={"hardware_compatibility": "ampere_plus"})) == {"Add", "Sub"}
+
+
+@pytest.mark.parametrize("content", ["garbage", '{"device": "NVIDIA T4", "entries": ["Add", "Sub"]}'])
+def test_a_corrupt_or_foreign_cache_is_set_aside_and_the_build_goes_on(faked, tmp_path, content):
+    faked(LINEAR)
+    [path] = caches(tmp_path)
+    path.write_text(content)
+    built = faked(SUM)
+    [warning] = built.warnings
+    assert "refused its timing cache" in warning
+    assert timed(built) == entries(path) == {"Add", "Sub"}
+    assert path.with_name("tactics.cache.refused").read_text() == content
+
+
+def _build_in_step(folder, operator, barrier):
+    """Every build loads the cache before any saves it."""
+    fake.install()
+    build = fake.tensorrt.Builder.build_serialized_network
+    fake.tensorrt.Builder.build_serialized_network = lambda *given: (build(*given), barrier.wait(60))[0]
+    Built(folder, CLASSIC, f"(float[batch] x) => (float[batch] y) {{ y = {operator}(x) }}")
+
+
+def test_parallel_builds_lose_no_entries(tmp_path):
+    operators, spawn = {"Abs", "Neg", "Exp"}, multiprocessing.get_context("spawn")
+    barrier = spawn.Barrier(len(operators))
+    processes = [spawn.Process(target=_build_in_step, args=(tmp_path, each, barrier)) for each in operators]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert [entries(path) for path in caches(tmp_path)] == [operators]
+
+
+def test_a_pinned_cache_is_used_alone_and_never_written(faked, tmp_path):
+    faked(LINEAR)
+    pinned = shutil.copy(caches(tmp_path)[0], tmp_path / "pinned.cache")
+    faked(SUM)
+    assert timed(faked(LINEAR, options={"timing_cache": str(pinned), "fail_on_timing_miss": True})) == set()
+    assert timed(faked(SUM, options={"timing_cache": str(pinned)})) == {"Add", "Sub"}
+    assert entries(pinned) == {"MatMul", "Relu"}
+    with pytest.raises(StepError, match=r"pinned\.cache lacks a layer of this model"):
+        faked(SUM, options={"timing_cache": str(pinned), "fail_on_timing_miss": True}, may_adapt=True)
+
+
+def test_a_pinned_cache_of_another_gpu_is_an_error(faked, tmp_path, monkeypatch):
+    faked(LINEAR)
+    monkeypatch.setenv("FAKE_GPUS", "H100")
+    with pytest.raises(StepError, match=r"(?s)from another GPU or version.*header mismatch"):
+        faked(LINEAR, options={"timing_cache": str(caches(tmp_path)[0])})
+    with pytest.raises(StepError, match=r"can't read missing\.cache"):
+        faked(LINEAR, options={"timing_cache": "missing.cache"})
