@@ -72,6 +72,7 @@ def load(path: Path) -> Runner:
 def _options() -> Any:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # as written: weights are cast late
     options.log_severity_level = 4  # failures are raised
     options.enable_mem_pattern = False  # it pays only when one size is run many times
     options.add_session_config_entry("session.disable_prepacking", "1")  # a second copy of every weight

@@ -36,8 +36,12 @@ _CARRIES = nodes.MOVES | {
     "Sum",
 }
 _TAMES = {"Div", "Log", "Reciprocal", "Sqrt", "Tanh"}
-_NO_BF16 = {"ConvTranspose"}
-"""ONNX allows these in bf16, but TensorRT does not build them."""
+_NORMS = {"GlobalLpPool", "LpNormalization", "LpPool", "MeanVarianceNormalization"}
+_ALWAYS_FP32: dict[int, set[str]] = {
+    FP16: _NORMS,
+    BF16: _NORMS | {"ConvTranspose", "GRU", "HardSwish", "LSTM", "Mish", "RNN"},
+}
+"""Operators that hide squares inside them, or that ONNX allows in a type and TensorRT does not build in it."""
 _WEIGHTS = 1024
 
 
@@ -64,11 +68,10 @@ def clamp_sentinels(graph: gs.Graph, element: int, spared: Set[str]) -> None:
 
 def unsafe(graph: gs.Graph, element: int) -> set[str]:
     """The names of the nodes that must compute in fp32."""
-    if element == FP16:
-        return _counting(graph) | _out_of_range(graph)
-    if element == BF16:
-        return _counting(graph) | {node.name for _, node in nodes.walk(graph) if node.op in _NO_BF16}
-    return set()
+    if element not in _ALWAYS_FP32:
+        return set()
+    found = _counting(graph) | {n.name for _, n in nodes.walk(graph) if n.op in _ALWAYS_FP32[element]}
+    return found | _out_of_range(graph) if element == FP16 else found
 
 
 def _counting(graph: gs.Graph) -> set[str]:

@@ -185,6 +185,14 @@ def test_quantised_layers_never_sum_in_fp16(tmp_path, precision):
         assert files.element_type(layer.outputs[0].dtype) != onnx.TensorProto.FLOAT16
 
 
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_operators_that_the_builder_lacks_in_16_bits(tmp_path, precision):
+    body = "{ a = HardSwish(x) b = Mish(a) c = LpNormalization(b) y = MatMul(c, w) }"
+    bench = Bench(tmp_path, model(ENDS + body, w=W))
+    assert bench.convert(precision)["share"] == 1
+    bench.build()
+
+
 def trained():
     return model(
         ENDS + """{ q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z)
