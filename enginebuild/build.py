@@ -39,6 +39,9 @@ class Outcome:
 class Make:
     def __init__(self, session: Session) -> None:
         self.session, self.options = session, session.options
+        if not self.options.dry_run:
+            session.connect()
+            session.join_cluster()
         self.planner: Planner = session.planner()
         self.scheduler: Scheduler = session.scheduler(self.options.dry_run)
         self.outputs = self._outputs(plan.select(session.spec, self.options.goals, self.options.targets))
@@ -47,8 +50,10 @@ class Make:
         self._removed: list[str] = []
 
     def run(self) -> Outcome:
-        if not self.options.dry_run:
-            self.session.connect()
+        if (remote := self.session.store.remote) and not self.options.dry_run:
+            from enginebuild.store import sharing
+
+            sharing.pull_timing(self.session.store, remote, [card.identity for card in self.session.machine.gpus])
         while True:
             try:
                 self.scheduler.run(self.tasks)
@@ -74,9 +79,7 @@ class Make:
         if self.options.skip_unavailable and able:
             for engine in (engine for engine in engines if isinstance(engine.where, Unavailable)):
                 path = self.session.shown(engine.path)
-                self.scheduler.reports[engine.name.id] = Report(
-                    engine.name, reasons=[str(engine.where)], path=path
-                )
+                self.scheduler.reports[engine.name.id] = Report(engine.name, reasons=[str(engine.where)], path=path)
             engines = able
         return self.planner.outputs(engines)
 
@@ -87,9 +90,7 @@ class Make:
         if self.options.dry_run:
             return artifacts
         unmade = [output.path for output in self.outputs if output.task not in values]
-        outdated = [
-            p for p in unmade + self._outdated_elsewhere() if publisher.entries.get(p, {}).get("up_to_date")
-        ]
+        outdated = [p for p in unmade + self._outdated_elsewhere() if publisher.entries.get(p, {}).get("up_to_date")]
         if changed or outdated or publisher.departed(self._expected) or session.journal.changed:
             with publisher.locked():
                 departed = publisher.departed(self._expected)
@@ -109,9 +110,7 @@ class Make:
             ours = artifact.files_of(entry) if entry else {}
             report.status, report.source = "stale" if self.options.dry_run else "restored", "the cache"
             for path, fate in misplaced.items():
-                fate = (
-                    fate if ours.get(path) == made.files[path] or fate == "is missing" else "is out of date"
-                )
+                fate = fate if ours.get(path) == made.files[path] or fate == "is missing" else "is out of date"
                 report.reasons.append(f"{self.session.shown(path)} {fate}")
             self.scheduler.listener.finished(report)
         elif report.status == "fresh" and self.options.dry_run and made.path not in publisher.entries:
@@ -121,17 +120,11 @@ class Make:
     def _outdated_elsewhere(self) -> list[str]:
         """Published artifacts outside the goals whose inputs have changed: the manifest must not vouch for them."""
         entries, chosen = self.session.publisher.entries, {output.path for output in self.outputs}
-        others = {
-            p
-            for p, entry in entries.items()
-            if p not in chosen and p in self._expected and entry["up_to_date"]
-        }
+        others = {p for p, entry in entries.items() if p not in chosen and p in self._expected and entry["up_to_date"]}
         if not others or self.options.start:
             return []
         session, names = self.session, {self._expected[path] for path in others}
-        planner = Planner(
-            session.spec, session.machine, session.journal, check=False, builders=self.planner.builders
-        )
+        planner = Planner(session.spec, session.machine, session.journal, check=False, builders=self.planner.builders)
         engines = [planner.engine(name) for name in names if name.target]
         outputs = [*planner.outputs(engines), *map(planner.graph, names)]
         force, session.cache.force = session.cache.force, False
@@ -143,9 +136,7 @@ class Make:
             return list(others)
         finally:
             session.cache.force = force
-        return [
-            output.path for output in outputs if output.path in others and self._is_outdated(output, look)
-        ]
+        return [output.path for output in outputs if output.path in others and self._is_outdated(output, look)]
 
     def _is_outdated(self, output: Output, look: Scheduler) -> bool:
         entries = self.session.publisher.entries
@@ -165,21 +156,16 @@ class Make:
         order = {task.name.id: index for index, task in enumerate(self.tasks)}
         for slot, task in self.scheduler.takers.items():
             order.setdefault(slot, order[task.name.id])
-        return sorted(
-            self.scheduler.reports.values(), key=lambda report: order.get(report.name.id, len(order))
-        )
+        return sorted(self.scheduler.reports.values(), key=lambda report: order.get(report.name.id, len(order)))
 
     def _notes(self) -> list[str]:
         notes = [f"removed {self.session.shown(path)}, which has left the spec" for path in self._removed]
         for name, builder in self.planner.builders.items():
             ran = any(
-                r.name.target == name and r.status in ("built", "restored")
-                for r in self.scheduler.reports.values()
+                r.name.target == name and r.status in ("built", "restored") for r in self.scheduler.reports.values()
             )
             if ran and self.session.spec.targets[name].builder == "auto" and isinstance(builder, Builder):
-                notes.append(
-                    f"target {name}: builder auto is {builder.name} {builder.version}, for {builder.gpu}"
-                )
+                notes.append(f"target {name}: builder auto is {builder.name} {builder.version}, for {builder.gpu}")
         return notes
 
     def _remember(self, outcome: Outcome) -> None:
@@ -188,18 +174,21 @@ class Make:
         if outcome.having("built", "failed"):
             from enginebuild.store import timing
 
-            seconds = {
-                r.name.id: used[r.name.id][1].seconds for r in outcome.having("built") if r.name.id in used
-            }
+            seconds = {r.name.id: used[r.name.id][1].seconds for r in outcome.having("built") if r.name.id in used}
             timing.record_durations(session.store.folder, session.gpu_identity, seconds)
             steps = [{**report.to_json(), "started": report.started} for report in outcome.reports]
-            files.write(
-                session.publisher.private / LAST_BUILD, json.dumps({"version": 1, "steps": steps}).encode()
-            )
+            files.write(session.publisher.private / LAST_BUILD, json.dumps({"version": 1, "steps": steps}).encode())
         if session.store.remote:
-            shared = {keyed.key: result for keyed, result in used.values() if not keyed.step.given}
+            from enginebuild.store import sharing
+
+            shared = [(keyed.key, result) for keyed, result in used.values() if not keyed.step.given]
             session.store.remote.push(shared, session.store)
+            sharing.push_timing(session.store, session.store.remote)
 
 
 def make(session: Session) -> Outcome:
+    if session.options.locked:
+        from enginebuild import locking
+
+        return locking.make_locked(session)
     return Make(session).run()

@@ -5,20 +5,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from enginebuild import spec, urls
 from enginebuild.core.cache import Cache
 from enginebuild.core.journal import Journal
 from enginebuild.core.observe import Observer
 from enginebuild.core.scheduler import Scheduler
-from enginebuild.core.step import Listener
+from enginebuild.core.step import Listener, Name
+from enginebuild.deploy.artifact import onnx_path
 from enginebuild.deploy.lock import Lock
 from enginebuild.deploy.publisher import Publisher
+from enginebuild.errors import Error, UsageError
 from enginebuild.plan import Planner
 from enginebuild.plan.machine import Machine
 from enginebuild.store import cache_folder
 from enginebuild.store.local import Store
+
+if TYPE_CHECKING:
+    from enginebuild.deploy.drift import Checkout
 
 
 @dataclass(frozen=True)
@@ -54,9 +59,7 @@ class Session:
         self.publisher = Publisher(self.spec, self.store)
         self.journal = Journal(self.publisher.private / "journal.json")
         self.lock_path = path.with_suffix(".lock")
-        unlisted = {
-            os.path.normpath(place) for place in (self.spec.output, self.store.folder, self.lock_path)
-        }
+        unlisted = {os.path.normpath(place) for place in (self.spec.output, self.store.folder, self.lock_path)}
         observer = Observer(self.spec.root, self.store, unlisted)
         self.cache = Cache(self.spec.root, self.store, observer, force=options.force, repin=options.update)
 
@@ -71,14 +74,23 @@ class Session:
     def lock(self) -> Lock:
         return Lock.read(self.lock_path)
 
+    def existing_lock(self) -> Lock:
+        if not self.lock_path.exists():
+            raise Error(f"there is no {self.lock_path.name} beside the spec: `enginebuild lock` writes it")
+        return self.lock
+
+    @cached_property
+    def checkout(self) -> "Checkout":
+        from enginebuild.deploy.drift import Checkout
+
+        return Checkout(self.spec, self.cache.observer)
+
     @property
     def remote_url(self) -> str | None:
         """The flag's, else the environment's, else the spec's. An empty one turns the remote off."""
         for given in (self.options.remote, os.environ.get("ENGINEBUILD_REMOTE")):
             if given is not None:
-                return (
-                    given if not given or urls.is_url(given) else os.path.abspath(os.path.expanduser(given))
-                )
+                return given if not given or urls.is_url(given) else os.path.abspath(os.path.expanduser(given))
         named = self.spec.remote
         return named if not named or urls.is_url(named) else str(self.spec.root / named)
 
@@ -86,20 +98,35 @@ class Session:
         if (url := self.remote_url) and not self.store.remote:
             from enginebuild.store.remote import Remote
 
-            read_only = self.options.read_only or os.environ.get("ENGINEBUILD_REMOTE_READ_ONLY", "0") not in (
-                "",
-                "0",
-            )
+            read_only = self.options.read_only or os.environ.get("ENGINEBUILD_REMOTE_READ_ONLY", "0") not in ("", "0")
             self.store.remote = Remote(url, read_only, self.listener.warn, self.listener.transfer)
+
+    def join_cluster(self) -> None:
+        if not self.options.ray:
+            return
+        if not self.store.remote or self.store.remote.read_only:
+            raise UsageError("--ray needs a remote that it can write to, as files travel through it: add --remote URL")
+        from enginebuild.core.cluster import Cluster
+
+        self.cache.cluster = cluster = Cluster(self.options.ray, self.store)
+        self.machine.cluster = cluster.hosts
 
     def planner(self) -> Planner:
         options = self.options
         if not options.update:
             self.cache.locked = self.lock.results()
-        pinned = (
-            (lambda name: self.lock.graph(self.spec, name, self.cache.observer)) if options.start else None
-        )
+        pinned = self._pinned_graph if options.start else None
         return Planner(self.spec, self.machine, self.journal, options.check, options.require_verified, pinned)
+
+    def _pinned_graph(self, engine: Name) -> dict[str, Any]:
+        from enginebuild.deploy import drift
+
+        lock, name = self.existing_lock(), Name("convert", engine.model, engine.precision)
+        path = onnx_path(name.model, str(name.precision))
+        if drifts := self.checkout.drifts(lock, {path: name}, partial=True):
+            fix = "run `enginebuild lock --until onnx` where the model can be exported"
+            raise Error(f"--from onnx can't use {lock.path.name}; {fix}:\n{drift.describe(drifts)}")
+        return drift.graph_record(lock, path)
 
     def scheduler(self, dry: bool = False) -> Scheduler:
         jobs = self.options.jobs or min(_cores(), 8)

@@ -53,7 +53,8 @@ class Project:
             "PYTHONPATH": os.pathsep.join(filter(None, [str(REPO), os.environ.get("PYTHONPATH")])),
             "COLUMNS": "200",
         }
-        self.env.pop("ENGINEBUILD_REMOTE", None)
+        for name in ("ENGINEBUILD_REMOTE", "PYTHONDONTWRITEBYTECODE"):
+            self.env.pop(name, None)
 
     def __truediv__(self, name):
         return self.root / name

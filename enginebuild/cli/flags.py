@@ -18,9 +18,7 @@ def add_spec(parser: argparse.ArgumentParser) -> None:
 
 def add_goals(parser: argparse.ArgumentParser) -> None:
     add_spec(parser)
-    parser.add_argument(
-        "goals", nargs="*", metavar="GOAL", help="model[:precision[:target]], each part a glob"
-    )
+    parser.add_argument("goals", nargs="*", metavar="GOAL", help="model[:precision[:target]], each part a glob")
     parser.add_argument(
         "--target", dest="targets", action="append", default=[], metavar="NAME", help="only this target"
     )
@@ -40,12 +38,7 @@ def add_scope(parser: argparse.ArgumentParser) -> None:
     add_goals(parser)
     flag = parser.add_argument
     flag("--until", choices=["onnx"], help="stop before engines; needs no TensorRT")
-    flag(
-        "--from",
-        dest="start",
-        choices=["onnx"],
-        help="take ONNX from the lock and the remote; needs no torch",
-    )
+    flag("--from", dest="start", choices=["onnx"], help="take ONNX from the lock and the remote; needs no torch")
     flag("--no-check", dest="check", action="store_false", help="skip the numerical checks")
     flag("--skip-unavailable", action="store_true", help="skip engines that this machine can't build")
 
@@ -56,16 +49,9 @@ def add_build(parser: argparse.ArgumentParser) -> None:
     add_json(parser)
     flag = parser.add_argument
     flag("-j", "--jobs", type=_positive, metavar="N", help="steps at once (default: the cores, up to 8)")
-    flag(
-        "-k",
-        "--keep-going",
-        action="store_true",
-        help="after a failure, build all that does not depend on it",
-    )
+    flag("-k", "--keep-going", action="store_true", help="after a failure, build all that does not depend on it")
     flag("-B", "--always-make", dest="force", action="store_true", help="run every step again")
-    flag(
-        "--require-verified", action="store_true", help="fail unless each engine was run on a GPU and passed"
-    )
+    flag("--require-verified", action="store_true", help="fail unless each engine was run on a GPU and passed")
     flag("--ray", metavar="ADDRESS", help="build and verify engines on this Ray cluster")
 
 

@@ -15,9 +15,7 @@ class LiveView:
     def __init__(self) -> None:
         self._rows: dict[str, tuple[float, str]] = {}
         self._console, self._spinner = Console(stderr=True), Spinner("dots")
-        self._live = Live(
-            console=self._console, get_renderable=self._render, transient=True, redirect_stdout=False
-        )
+        self._live = Live(console=self._console, get_renderable=self._render, transient=True, redirect_stdout=False)
         self._live.start()
 
     def show(self, name: str, doing: str) -> None:

@@ -11,12 +11,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_build(parser)
     flag = parser.add_argument
     flag("-n", "--dry-run", action="store_true", help="say what would run, and why")
-    flag(
-        "-q",
-        "--question",
-        action="store_true",
-        help="run nothing; exit 0 if up to date, 1 if stale, 2 on an error",
-    )
+    flag("-q", "--question", action="store_true", help="run nothing; exit 0 if up to date, 1 if stale, 2 on an error")
     flag("--locked", action="store_true", help="restore the artifacts that the lock file pins, or fail")
 
 
@@ -31,8 +26,5 @@ def run(args: argparse.Namespace) -> int:
             text.say(f"enginebuild: {error}", error=True)
         return 2 if not outcome.ok else int(bool(outcome.having("stale")))
     seconds = time.monotonic() - started
-    text.say(
-        summary.stale(outcome) if dry else summary.closing(outcome, session.publisher.entries, seconds),
-        args.json,
-    )
+    text.say(summary.stale(outcome) if dry else summary.closing(outcome, session.publisher.entries, seconds), args.json)
     return 0 if outcome.ok else 1

@@ -15,11 +15,7 @@ def verification(entry: Entry) -> str:
     if entry["kind"] == "onnx":
         return ""
     found = entry["verification"]
-    return (
-        f"verified on {found['gpu'].split(',')[0]}"
-        if entry["verified"]
-        else f"not verified: {found['reason']}"
-    )
+    return f"verified on {found['gpu'].split(',')[0]}" if entry["verified"] else f"not verified: {found['reason']}"
 
 
 def stale(outcome: Outcome) -> str:
@@ -34,9 +30,7 @@ def stale(outcome: Outcome) -> str:
 
 def up_to_date(outcome: Outcome) -> str:
     engines = [made.details for made in outcome.artifacts if made.kind == "engine"]
-    what = (
-        text.counted(len(engines), "engine") if engines else text.counted(len(outcome.artifacts), "ONNX file")
-    )
+    what = text.counted(len(engines), "engine") if engines else text.counted(len(outcome.artifacts), "ONNX file")
     unverified = sum(not engine["verified"] for engine in engines)
     skipped = sum(report.name.kind == "engine" for report in outcome.having("skipped"))
     remarks = [f"{unverified} not verified"] * bool(unverified) + [f"{skipped} skipped"] * bool(skipped)
@@ -51,16 +45,10 @@ def closing(outcome: Outcome, entries: dict[str, Entry], seconds: float) -> str:
     rows, remarks = [], []
     for made in (made for made in outcome.artifacts if made.name.model in touched):
         report, entry = reports[made.name.id], entries[made.path]
-        rows.append(
-            [str(report.path), report.status, text.size(entry["size"]), accuracy(entry), verification(entry)]
-        )
+        rows.append([str(report.path), report.status, text.size(entry["size"]), accuracy(entry), verification(entry)])
         remarks += _remarks(entry)
-    remarks += [
-        f"skipped {r.name.id}: {r.reasons[0]}" for r in outcome.having("skipped") if r.path and outcome.ok
-    ]
-    counts = {
-        status: len(outcome.having(status)) for status in ("built", "restored", "fresh", "skipped", "failed")
-    }
+    remarks += [f"skipped {r.name.id}: {r.reasons[0]}" for r in outcome.having("skipped") if r.path and outcome.ok]
+    counts = {status: len(outcome.having(status)) for status in ("built", "restored", "fresh", "skipped", "failed")}
     total = ", ".join(f"{count} {status}" for status, count in counts.items() if count)
     parts = [text.table(["artifact", "status", "size", "error", ""], rows)] if rows else []
     return "\n".join([*parts, *dict.fromkeys(remarks), *outcome.notes, f"steps: {total}, in {seconds:.1f} s"])
@@ -71,7 +59,5 @@ def _remarks(entry: Entry) -> list[str]:
     found = [f"{model}: repaired with {r['name']} (x{r['count']}): {r['summary']}" for r in entry["rewrites"]]
     if entry["kind"] == "onnx" and entry["kept"]:
         share = f"{entry['share']:.0%} of the weights are {entry['precision']}"
-        found.append(
-            f"{model}:{entry['precision']}: {share}; kept in higher precision: {text.some(entry['kept'])}"
-        )
+        found.append(f"{model}:{entry['precision']}: {share}; kept in higher precision: {text.some(entry['kept'])}")
     return found

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 class Cluster(Protocol):
     def run(self, step: Step, root: Path, log: Path, on_phase: "OnPhase") -> "Ran": ...
 
+    def close(self) -> None: ...
+
 
 class Edited(StepError):
     """An input changed while its step ran, so nobody can say what the result was made from."""
@@ -59,6 +61,8 @@ class Cache:
     def close(self) -> None:
         if "runner" in vars(self):
             self.runner.pool.close()
+        if self.cluster:
+            self.cluster.close()
 
     def keyed(self, step: Step) -> Keyed:
         record = step.record(lambda observation: self.observer.value(observation, step.python))
@@ -69,10 +73,10 @@ class Cache:
         step = keyed.step
         if not self._may_reuse(keyed):
             return None
-        if given := self.given(keyed):
-            return given
         current = last and last["key"] == keyed.key and keyed.key not in self._made
         previous = [Result(**last["result"])] if last and current else []
+        if given := self.given(keyed):
+            return next((same for same in previous if (same.files, same.facts) == (given.files, given.facts)), given)
         if step.cache == "pin":
             pin = self._pin(keyed)
             return self._first_valid([pin] if pin else previous, step)
@@ -105,9 +109,7 @@ class Cache:
     def _keep(self, keyed: Keyed, result: Result) -> None:
         if keyed.step.cache == "pin":
             if (pin := self._pin(keyed)) and pin.files != result.files:
-                raise StepError(
-                    "its content is no longer what was pinned: `enginebuild lock --update` accepts that"
-                )
+                raise StepError("its content is no longer what was pinned: `enginebuild lock --update` accepts that")
             self.store.pin(keyed.key, result)
         elif keyed.step.cache != "never":
             self.store.keep(keyed.key, result)
@@ -123,9 +125,7 @@ class Cache:
 
     def _first_valid(self, results: list[Result], step: Step) -> Result | None:
         for result in results:
-            if self.store.lost.isdisjoint(result.files.values()) and self.observer.holds(
-                result.trace, step.python
-            ):
+            if self.store.lost.isdisjoint(result.files.values()) and self.observer.holds(result.trace, step.python):
                 return result
         return None
 
@@ -144,17 +144,13 @@ class Cache:
             raise Edited(f"{self._relative(edited[0])} changed while the step ran")
         if not step.python.node and step.python.has_changed():
             raise StepError("packages were installed or removed while the step ran: run the build again")
-        trace = {
-            o: self._confirm(o, w, step) for o, w in sorted(ran.observations.items()) if o not in step.reads
-        }
+        trace = {o: self._confirm(o, w, step) for o, w in sorted(ran.observations.items()) if o not in step.reads}
         return dataclasses.replace(ran.result, trace=trace)
 
     def _confirm_reads(self, keyed: Keyed) -> dict[str, stamps.Stamp | None]:
         """The stamps of the declared inputs, if they still are what the key says."""
         step = keyed.step
-        before = {
-            path: stamps.settled(path) for o in step.reads for path in self.observer.paths(o, step.python)
-        }
+        before = {path: stamps.settled(path) for o in step.reads for path in self.observer.paths(o, step.python)}
         for observation, value in keyed.record["reads"].items():
             if self.observer.look(observation, step.python) != value:
                 raise Edited(f"{reasons.subject(observation)} changed during the build")

@@ -28,9 +28,7 @@ class Imports:
         self._sought: dict[str, dict[str, list[str]]] = {}
         self._tops: set[str] = set()
 
-    def install(
-        self, on_import: Callable[[Any], None], unwatched: Callable[[], AbstractContextManager[None]]
-    ) -> None:
+    def install(self, on_import: Callable[[Any], None], unwatched: Callable[[], AbstractContextManager[None]]) -> None:
         """Start watching. `on_import` is given each module once it has run."""
         self._installed, self._unwatched = True, unwatched
         cached_code = SourceFileLoader.get_code
@@ -96,9 +94,7 @@ class Imports:
         on_path = self._places.python.locate(module_file) == path
         if on_path:
             self._code[f"module:{module_file}"] = witness
-        if not on_path or any(
-            os.path.join(f, *module_file.split("/")) == path for f in self._added_folders()
-        ):
+        if not on_path or any(os.path.join(f, *module_file.split("/")) == path for f in self._added_folders()):
             self._code[f"code:{self._places.spell(path)}"] = witness
 
     def _installed_modules(self) -> dict[str, Any]:

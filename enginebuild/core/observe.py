@@ -103,10 +103,7 @@ def tree_digest(source: bytes) -> str:
         if isinstance(node, ast.Constant):
             return ascii(node.value)
         if isinstance(node, ast.AST):
-            return [
-                type(node).__name__,
-                {k: plain(v) for k, v in ast.iter_fields(node) if v not in (None, [])},
-            ]
+            return [type(node).__name__, {k: plain(v) for k, v in ast.iter_fields(node) if v not in (None, [])}]
         return [plain(item) for item in node] if isinstance(node, list) else node
 
     try:

@@ -29,10 +29,7 @@ class Places:
         self.python, self.unlisted, self.root = python, unlisted, os.getcwd()
         sites = {os.path.dirname(folder) for _, folder in python.packages.values()}
         self.sites = _prefixes(site for site in sites if not self.holds_root(site))
-        self._installed = (
-            *self.sites,
-            *_prefixes([_OURS, *map(sysconfig.get_path, ("stdlib", "platstdlib"))]),
-        )
+        self._installed = (*self.sites, *_prefixes([_OURS, *map(sysconfig.get_path, ("stdlib", "platstdlib"))]))
         compiler_caches = os.path.join(tempfile.gettempdir(), "torchinductor_")
         self._ignored = (*self._installed, *_prefixes(ignored), compiler_caches)
         self._near = _prefixes([self.root, *map(os.path.dirname, declared)])
@@ -59,11 +56,7 @@ class Places:
             relative = os.path.relpath(path, self.root).replace(os.sep, "/")
         except ValueError:  # on another drive
             return absolute
-        return (
-            relative
-            if self.is_inside(path) or path in self._relative
-            else relative + observe.EITHER + absolute
-        )
+        return relative if self.is_inside(path) or path in self._relative else relative + observe.EITHER + absolute
 
     def is_inside(self, path: str) -> bool:
         return (path + os.sep).startswith(self.root + os.sep)
@@ -76,11 +69,7 @@ class Places:
 
     def is_input(self, path: str) -> bool:
         """Whether reading `path`, from the present call stack, makes it an input."""
-        if (
-            (path + os.sep).startswith(self._ignored)
-            or "__pycache__" in path
-            or os.path.basename(path)[:1] == "<"
-        ):
+        if (path + os.sep).startswith(self._ignored) or "__pycache__" in path or os.path.basename(path)[:1] == "<":
             return False
         callers = list(_callers())
         first = next((name for name, _ in callers if name not in ("os", "genericpath", "pathlib")), "")
@@ -97,9 +86,7 @@ class Places:
         return near and not path.endswith(".py")
 
     def called_by_project(self) -> bool:
-        return self._is_project(
-            next((file for name, file in _callers() if name not in _ENVIRON_WRAPPERS), "<")
-        )
+        return self._is_project(next((file for name, file in _callers() if name not in _ENVIRON_WRAPPERS), "<"))
 
     def _is_project(self, file: str) -> bool:
         return not file.startswith("<") and not self.is_installed(os.path.abspath(file))

@@ -39,12 +39,7 @@ class Cancelled(Exception):
 
 class Worker:
     def __init__(self, python: Python, root: Path, gpu: str | None, log: Path) -> None:
-        env = {
-            **os.environ,
-            "PYTHONHASHSEED": "0",
-            "PYTHONUNBUFFERED": "1",
-            "PYTHONIOENCODING": "utf-8:replace",
-        }
+        env = {**os.environ, "PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:replace"}
         if gpu is not None:
             env["CUDA_VISIBLE_DEVICES"] = gpu
         theirs, self._lifeline = os.pipe()
@@ -61,9 +56,7 @@ class Worker:
             )
         os.close(theirs)
 
-    def serve(
-        self, order: dict[str, Any], timeout: float | None, on_phase: Callable[[str], None]
-    ) -> dict[str, Any]:
+    def serve(self, order: dict[str, Any], timeout: float | None, on_phase: Callable[[str], None]) -> dict[str, Any]:
         """The reply to `order`. Raises Crash if the process dies, and StepError if it takes too long."""
         assert self._process.stdin and self._process.stdout
         phase, late, oom_kills = "starting", threading.Event(), _oom_kills()
@@ -173,18 +166,12 @@ class Pool:
 def _death(code: int, out_of_memory: bool) -> str:
     if code >= 0:
         cause = _WINDOWS_DEATHS.get(code)
-        return (
-            f"the process died of {cause}"
-            if cause
-            else f"the process exited with status {code} and no result"
-        )
+        return f"the process died of {cause}" if cause else f"the process exited with status {code} and no result"
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
     if code != -9:
         return f"the process was killed by {name} ({signal.strsignal(-code)})"
     return f"the process was killed by {name}" + (
-        ": the system ran out of memory"
-        if out_of_memory
-        else ", which is what the system sends when out of memory"
+        ": the system ran out of memory" if out_of_memory else ", which is what the system sends when out of memory"
     )
 
 

@@ -10,9 +10,7 @@ from enginebuild.core.step import Record
 _CORNERS = ("min", "opt", "max")
 
 
-def differences(
-    old: Record, new: Record, aliases: dict[str, str], upstream: Callable[[str], list[str]]
-) -> list[str]:
+def differences(old: Record, new: Record, aliases: dict[str, str], upstream: Callable[[str], list[str]]) -> list[str]:
     """`upstream` gives the reasons behind a changed input, so that a reason names the first cause."""
     found = []
     for tool in _differing(old["tools"], new["tools"]):
@@ -43,9 +41,7 @@ def observed(observation: str, old: str, new: str) -> str:
         folder = subject(observation).rpartition(":")[0]
         prefix = "" if folder in ("", ".") else f"{folder}/"
         before, after = (set(filter(None, names.split(","))) for names in (old, new))
-        return ", ".join(
-            f"{prefix}{n} {'appeared' if n in after else 'was removed'}" for n in sorted(before ^ after)
-        )
+        return ", ".join(f"{prefix}{n} {'appeared' if n in after else 'was removed'}" for n in sorted(before ^ after))
     verbs = ("was set", "was unset") if kind == "env" else ("appeared", "was removed")
     return f"{subject(observation)} {verbs[0] if old == ABSENT else verbs[1] if new == ABSENT else 'changed'}"
 
@@ -62,13 +58,9 @@ def _changes(old: Any, new: Any, path: str, aliases: dict[str, str]) -> Iterator
         old, new = ({str(i): item for i, item in enumerate(items)} for items in (old, new))
     if isinstance(old or {}, dict) and isinstance(new or {}, dict) and (old or new):
         for name in _differing(old or {}, new or {}):
-            yield from _changes(
-                (old or {}).get(name), (new or {}).get(name), f"{path}.{name}".lstrip("."), aliases
-            )
+            yield from _changes((old or {}).get(name), (new or {}).get(name), f"{path}.{name}".lstrip("."), aliases)
     elif path.startswith("profiles.") and old and new:
-        yield f"{path}: " + ", ".join(
-            f"{c} {a} -> {b}" for c, a, b in zip(_CORNERS, old, new, strict=False) if a != b
-        )
+        yield f"{path}: " + ", ".join(f"{c} {a} -> {b}" for c, a, b in zip(_CORNERS, old, new, strict=False) if a != b)
     else:
         before, after = _text(old), _text(new)
         yield f"{path}: {before} -> {after}" if len(before + after) < 100 else f"{path} changed"
@@ -79,6 +71,4 @@ def _are_tables(value: Any) -> bool:
 
 
 def _text(value: Any) -> str:
-    return (
-        "unset" if value is None else json.dumps(value, sort_keys=True, ensure_ascii=False).replace('"', "")
-    )
+    return "unset" if value is None else json.dumps(value, sort_keys=True, ensure_ascii=False).replace('"', "")

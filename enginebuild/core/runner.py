@@ -41,9 +41,7 @@ class Runner:
                 if any(not link.exists() for link in folder.glob("inputs/*/*")):
                     raise Lost("an input was removed from the cache while the step ran")
                 message = "\n".join([reply["error"], *(f"warning: {text}" for text in reply["warnings"])])
-                raise (
-                    Crash(f"out of memory: {message}", memory=True) if reply["memory"] else StepError(message)
-                )
+                raise (Crash(f"out of memory: {message}", memory=True) if reply["memory"] else StepError(message))
             made = {path.name: self._store.add(path) for path in sorted((folder / "out").iterdir())}
         seconds = round(time.monotonic() - started, 3)
         return Ran(Result(made, reply["facts"], {}, reply["warnings"], seconds), reply["observations"])
@@ -65,24 +63,15 @@ class Runner:
         for name, result in step.inputs.items():
             for file, digest in result.files.items():
                 _link(self._store.need(digest), inputs[name] / file)
-        declared = [
-            os.path.abspath(self._root / r.partition(":")[2]) for r in step.reads if r.startswith("file:")
-        ]
+        declared = [os.path.abspath(self._root / r.partition(":")[2]) for r in step.reads if r.startswith("file:")]
         return {
-            **{
-                name: getattr(step, name)
-                for name in ("function", "params", "preload", "banned", "traced", "isolated")
-            },
+            **{name: getattr(step, name) for name in ("function", "params", "preload", "banned", "traced", "isolated")},
             "inputs": {name: str(place) for name, place in inputs.items()},
             "out": str(folder / "out"),
             "scratch": str(folder / "scratch"),
             "log": str(log),
             "context": {**step.context, "cache": str(self._store.folder)},
-            "places": {
-                "declared": declared,
-                "ignored": [str(self._store.folder)],
-                "unlisted": self._unlisted,
-            },
+            "places": {"declared": declared, "ignored": [str(self._store.folder)], "unlisted": self._unlisted},
         }
 
     @contextlib.contextmanager

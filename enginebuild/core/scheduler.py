@@ -12,7 +12,7 @@ from typing import Any
 from enginebuild.core import reasons
 from enginebuild.core.cache import Cache, Edited, Keyed
 from enginebuild.core.journal import Journal
-from enginebuild.core.slots import Slots
+from enginebuild.core.slots import Job, Slots
 from enginebuild.core.step import Listener, Name, Recipe, Report, Skip, Status, Step, Task
 from enginebuild.errors import Crash, Error, StepError, UsageError
 from enginebuild.store.local import Lost
@@ -87,9 +87,7 @@ class Scheduler:
                 while self._ready:
                     task = self._ready.popleft()
                     if not task.blocked:
-                        self._resume(
-                            Progress(task, task.recipe(*(self.values[need] for need in task.needs))), None
-                        )
+                        self._resume(Progress(task, task.recipe(*(self.values[need] for need in task.needs))), None)
                 if self.keep_going or not self._failed:
                     self._slots.start(self._start)
                 if not self._slots.running:
@@ -103,9 +101,7 @@ class Scheduler:
         try:
             while True:
                 recipe = progress.recipe
-                self._enter(
-                    progress, recipe.throw(result) if isinstance(result, Error) else recipe.send(result)
-                )
+                self._enter(progress, recipe.throw(result) if isinstance(result, Error) else recipe.send(result))
                 settled, result = self._look_up(progress)
                 if not settled:
                     return
@@ -134,13 +130,7 @@ class Scheduler:
         assert keyed and report
         last = self.journal.last(progress.slot)
         found = self.cache.find(keyed, last)
-        if (
-            found
-            and last
-            and last["key"] == keyed.key
-            and last["result"] == vars(found)
-            and not report.reasons
-        ):
+        if found and last and last["key"] == keyed.key and last["result"] == vars(found) and not report.reasons:
             return True, self._settle(progress, found, "fresh")
         if not found and keyed.step.cache == "only" and (self.dry or not self.cache.store.remote):
             return True, None
@@ -154,8 +144,13 @@ class Scheduler:
             self._sharing[keyed.key].append(progress)
         else:
             self._sharing[keyed.key] = []
-            self._slots.add(progress, self._priority(progress.task), keyed.step.gpus)
+            self._queue(progress)
         return False, None
+
+    def _queue(self, progress: Progress, alone: bool = False) -> None:
+        assert progress.keyed
+        step = progress.keyed.step
+        self._slots.add(Job(progress, self._priority(progress.task), step.gpus, alone, away=bool(step.python.node)))
 
     def _start(self, progress: Progress, alone: bool) -> Callable[[], Any]:
         keyed, report, runner = progress.keyed, progress.report, self.cache.runner
@@ -176,7 +171,7 @@ class Scheduler:
             again = "alone" if outcome.memory else "once more"
             report.warnings.append(f"tried {again} after a crash: {outcome}")
             self.listener.warn(f"{report.name.id}: {report.warnings[-1]}")
-            self._slots.add(progress, self._priority(progress.task), keyed.step.gpus, alone=outcome.memory)
+            self._queue(progress, alone=outcome.memory)
             return
         sharers = self._sharing.pop(keyed.key)
         if isinstance(outcome, Edited) and progress.edits < _MAX_EDITS:
@@ -197,9 +192,7 @@ class Scheduler:
             raise outcome
         else:
             result, report.source = outcome
-            self._resume(
-                progress, result and self._settle(progress, result, "restored" if outcome[1] else "built")
-            )
+            self._resume(progress, result and self._settle(progress, result, "restored" if outcome[1] else "built"))
             if result is None:
                 for each in sharers:
                     self._resume(each, None)
@@ -221,11 +214,7 @@ class Scheduler:
             report.log = str(log) if (log := self.cache.store.log(keyed.key)).exists() else None
             if not self.dry:
                 self.journal.note(progress.slot, keyed.key, keyed.record, result)
-        if (
-            status == "restored"
-            and keyed.step.cache in ("record", "only")
-            and result is not self.cache.given(keyed)
-        ):
+        if status == "restored" and keyed.step.cache in ("record", "only") and result is not self.cache.given(keyed):
             self.cache.store.keep(keyed.key, result)
         if status == "built" or report.status not in ("built", "restored"):
             report.status = status
@@ -286,10 +275,7 @@ class Scheduler:
             if self.dry and not any(reason.endswith(" failed") for reason in behind):
                 report.status, report.reasons = "stale", list(dict.fromkeys(behind or report.reasons))
             elif not self._lost:
-                report.status, report.reasons = (
-                    "skipped",
-                    list(dict.fromkeys(behind)) or ["the build stopped"],
-                )
+                report.status, report.reasons = ("skipped", list(dict.fromkeys(behind)) or ["the build stopped"])
             waiting[task] = report.reasons
 
     def _report(self, name: Name) -> Report:

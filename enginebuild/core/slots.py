@@ -9,32 +9,39 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+_MAX_AWAY = 256
+
 
 @dataclass(frozen=True, eq=False)
-class _Job(Generic[T]):
+class Job(Generic[T]):
     item: T
     priority: float
     gpus: tuple[str, ...]
     alone: bool
+    away: bool
+    """It runs on another machine, so it takes no slot here."""
 
 
 class Slots(Generic[T]):
     def __init__(self, count: int) -> None:
         self._count = count
-        self._queued: list[_Job[T]] = []
-        self.running: list[_Job[T]] = []
-        self._ended: queue.SimpleQueue[tuple[_Job[T], Any]] = queue.SimpleQueue()
+        self._queued: list[Job[T]] = []
+        self.running: list[Job[T]] = []
+        self._ended: queue.SimpleQueue[tuple[Job[T], Any]] = queue.SimpleQueue()
 
-    def add(self, item: T, priority: float, gpus: tuple[str, ...] = (), alone: bool = False) -> None:
-        job = _Job(item, float("inf") if alone else priority, gpus, alone)
-        bisect.insort(self._queued, job, key=lambda queued: -queued.priority)
+    def add(self, job: Job[T]) -> None:
+        bisect.insort(self._queued, job, key=lambda queued: (not queued.away, not queued.alone, -queued.priority))
 
     def start(self, prepare: Callable[[T, bool], Callable[[], Any]]) -> None:
         """Start what there is room for. `prepare` is told if the job runs alone, and gives its work."""
         for job in list(self._queued):
-            if len(self.running) >= self._count or (self.running and (job.alone or self.running[0].alone)):
+            here = [other for other in self.running if not other.away]
+            if job.away:
+                if len(self.running) >= _MAX_AWAY:
+                    continue
+            elif len(here) >= self._count or (here and (job.alone or here[0].alone)):
                 return
-            if job.gpus and sum(other.gpus == job.gpus for other in self.running) >= len(job.gpus):
+            elif job.gpus and sum(other.gpus == job.gpus for other in here) >= len(job.gpus):
                 continue  # it would hold a slot only to wait for a GPU
             self._queued.remove(job)
             self.running.append(job)
@@ -50,7 +57,7 @@ class Slots(Generic[T]):
             self.running.remove(job)
             return job.item, outcome
 
-    def _work(self, job: _Job[T], work: Callable[[], Any]) -> None:
+    def _work(self, job: Job[T], work: Callable[[], Any]) -> None:
         try:
             self._ended.put((job, work()))
         except BaseException as error:

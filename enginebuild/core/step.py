@@ -26,9 +26,7 @@ class Name:
     id: str = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(
-            self, "id", ":".join(filter(None, (self.kind, self.model, self.precision, self.target)))
-        )
+        object.__setattr__(self, "id", ":".join(filter(None, (self.kind, self.model, self.precision, self.target))))
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,7 @@ from typing import Any
 from enginebuild.errors import Unavailable
 
 _DESCRIBE = "import json, sys, sysconfig; print(json.dumps([sys.version_info[:2], sysconfig.get_platform(), sys.path]))"
-_LOCATE = (
-    "import importlib.util as u, json, sys; s = u.find_spec(sys.argv[1]); print(json.dumps(s and s.origin))"
-)
+_LOCATE = "import importlib.util as u, json, sys; s = u.find_spec(sys.argv[1]); print(json.dumps(s and s.origin))"
 
 
 @dataclass(eq=False)
@@ -50,16 +48,10 @@ class Python:
     def fingerprint(self, distribution: str) -> str:
         """The version; for a package from git, a folder or a wheel file, whose version proves little, its content."""
         version, folder = self.packages.get(distribution, ("absent", ""))
-        if (
-            not folder
-            or not os.path.exists(f"{folder}/direct_url.json")
-            or not os.path.exists(f"{folder}/RECORD")
-        ):
+        if not folder or not os.path.exists(f"{folder}/direct_url.json") or not os.path.exists(f"{folder}/RECORD"):
             return version
         with open(f"{folder}/RECORD", "rb") as record:
-            lines = [
-                x for x in record if b"sha256=" in x and not x.startswith(b"..") and b".dist-info/" not in x
-            ]
+            lines = [x for x in record if b"sha256=" in x and not x.startswith(b"..") and b".dist-info/" not in x]
         return f"{version} ({hashlib.sha256(b''.join(sorted(lines))).hexdigest()[:12]})"
 
     def locate(self, module_file: str) -> str | None:
@@ -98,9 +90,7 @@ def own() -> Python:
     path = sys.path if getattr(sys.flags, "safe_path", False) or sys.flags.isolated else sys.path[1:]
     machine = os.uname().machine if hasattr(os, "uname") else os.environ.get("PROCESSOR_ARCHITECTURE", "")
     platform = f"{'win' if sys.platform == 'win32' else sys.platform}-{machine.lower()}"
-    return Python(
-        sys.executable, "{}.{}".format(*sys.version_info), platform, [os.path.abspath(p) for p in path]
-    )
+    return Python(sys.executable, "{}.{}".format(*sys.version_info), platform, [os.path.abspath(p) for p in path])
 
 
 def other(executable: str) -> Python:

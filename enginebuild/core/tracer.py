@@ -157,12 +157,7 @@ def _install() -> None:
     for name in ("stat", "access"):
         original = getattr(os, name)
         setattr(os, name, _watched(original, Tracer.read))
-        for supports in (
-            os.supports_fd,
-            os.supports_dir_fd,
-            os.supports_follow_symlinks,
-            os.supports_effective_ids,
-        ):
+        for supports in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
             if original in supports:
                 supports.add(getattr(os, name))
     # These bypass os.stat on Windows, and under some versions of Python.

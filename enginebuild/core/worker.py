@@ -96,19 +96,11 @@ def _serve(order: dict[str, Any], channel: _Channel) -> dict[str, Any]:
         )
         with tracer.watching(code=order["isolated"]) if order["traced"] else contextlib.nullcontext():
             facts = json.loads(json.dumps(run(job)))
-        return {
-            "facts": facts,
-            "observations": tracer.observations(),
-            "warnings": list(dict.fromkeys(warnings)),
-        }
+        return {"facts": facts, "observations": tracer.observations(), "warnings": list(dict.fromkeys(warnings))}
     except BaseException as error:
         with contextlib.suppress(OSError):
             traceback.print_exc()
-        return {
-            "error": _describe(error, order["banned"]),
-            "memory": _is_out_of_memory(error),
-            "warnings": warnings,
-        }
+        return {"error": _describe(error, order["banned"]), "memory": _is_out_of_memory(error), "warnings": warnings}
 
 
 def _log_to(path: str) -> None:
@@ -134,9 +126,7 @@ def _load(preload: list[str], function: str) -> Any:
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or any(
-        t in str(error) for t in ("can't allocate memory", "bad_alloc")
-    )
+    return isinstance(error, MemoryError) or any(t in str(error) for t in ("can't allocate memory", "bad_alloc"))
 
 
 def _describe(error: BaseException, banned: list[str]) -> str:
@@ -148,7 +138,5 @@ def _describe(error: BaseException, banned: list[str]) -> str:
     if isinstance(error, SystemExit):
         headline = f"the code called sys.exit({error.code!r})"
     elif isinstance(error, ImportError) and (error.name or "").partition(".")[0] in banned:
-        headline = (
-            f"this step may not import {error.name}: torch and TensorRT crash each other in one process"
-        )
+        headline = f"this step may not import {error.name}: torch and TensorRT crash each other in one process"
     return f"{headline}\n{''.join(traceback.format_exception(error)).rstrip()}"

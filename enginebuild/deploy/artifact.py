@@ -27,12 +27,7 @@ class Artifact:
 
     def entry(self, size: int) -> Entry:
         name = self.name
-        identity = {
-            "kind": self.kind,
-            "model": name.model,
-            "precision": name.precision,
-            "target": name.target,
-        }
+        identity = {"kind": self.kind, "model": name.model, "precision": name.precision, "target": name.target}
         return {
             "path": self.path,
             **identity,
@@ -66,9 +61,7 @@ def expected(spec: Spec) -> dict[str, Name]:
         for target, build in model.builds.items():
             for precision in build.precisions:
                 found[onnx_path(model.name, precision)] = Name("convert", model.name, precision)
-                found[engine_path(model.name, precision, target)] = Name(
-                    "engine", model.name, precision, target
-                )
+                found[engine_path(model.name, precision, target)] = Name("engine", model.name, precision, target)
             if build.triton:
                 found[triton_path(target, build.triton)] = Name(
                     "package", model.name, build.triton["precision"], target

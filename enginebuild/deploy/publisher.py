@@ -6,13 +6,13 @@ the list of what is ours: nothing else is ever removed, and neither is a file of
 
 import contextlib
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from enginebuild.deploy.artifact import Artifact, Entry, files_of
 from enginebuild.errors import Error
 from enginebuild.spec.resolved import Spec
-from enginebuild.store import files
+from enginebuild.store import files, threads
 from enginebuild.store.local import Lost, Store
 from enginebuild.store.result import is_plain_name
 
@@ -33,16 +33,12 @@ class Publisher:
             os.path.relpath(spec.path, spec.output) if spec.path.drive == spec.output.drive else spec.path
         )
         self.entries = self._read()
-        store.spares |= {
-            d: f"{self.folder}/{p}" for e in self.entries.values() for p, d in files_of(e).items()
-        }
+        store.spares |= {d: f"{self.folder}/{p}" for e in self.entries.values() for p, d in files_of(e).items()}
 
     def misplaced(self, wanted: dict[str, str]) -> dict[str, str]:
         """Those of the `wanted` paths that are not there with their digest, and what became of each."""
         found = {path: self._store.digests.of(f"{self.folder}/{path}") for path in wanted}
-        return {
-            path: "was edited" if now else "is missing" for path, now in found.items() if now != wanted[path]
-        }
+        return {path: "was edited" if now else "is missing" for path, now in found.items() if now != wanted[path]}
 
     def is_listed(self, artifact: Artifact) -> bool:
         entry = self.entries.get(artifact.path)
@@ -51,11 +47,7 @@ class Publisher:
     def departed(self, expected: Collection[str]) -> list[str]:
         """The artifacts that have left the spec. Another spec's stay, for as long as that spec does."""
         left = {path: entry["spec"] for path, entry in self.entries.items() if path not in expected}
-        return [
-            p
-            for p, spec in left.items()
-            if spec == self._spec.as_posix() or not (self.folder / spec).exists()
-        ]
+        return [p for p, spec in left.items() if spec == self._spec.as_posix() or not (self.folder / spec).exists()]
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -72,15 +64,11 @@ class Publisher:
             raise Error(f"refusing to write {unsafe[0]!r}: it is not a plain path inside the output folder")
         misplaced = self.misplaced(wanted)
         owned = {path: digest for entry in self.entries.values() for path, digest in files_of(entry).items()}
-        replaced = [
-            artifact.path for artifact in artifacts if not misplaced.keys().isdisjoint(artifact.files)
-        ]
-        if marked := [
-            path for path in (*outdated, *replaced) if self.entries.get(path, {}).get("up_to_date")
-        ]:
+        replaced = [artifact.path for artifact in artifacts if not misplaced.keys().isdisjoint(artifact.files)]
+        if marked := [path for path in (*outdated, *replaced) if self.entries.get(path, {}).get("up_to_date")]:
             self.entries |= {path: {**self.entries[path], "up_to_date": False} for path in marked}
             self._write()  # first, in case this process is killed
-        staged = in_parallel(lambda path: self._stage(wanted[path]), list(misplaced))
+        staged = threads.each(lambda path: self._stage(wanted[path]), list(misplaced))
         for path, partial in zip(misplaced, staged, strict=True):
             (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
             self._store.digests.install(partial, self.folder / path, wanted[path])
@@ -122,12 +110,3 @@ class Publisher:
     def _write(self) -> None:
         document = {"version": FORMAT, "artifacts": [self.entries[path] for path in sorted(self.entries)]}
         files.write(self.folder / MANIFEST, files.readable_json(document))
-
-
-def in_parallel(function: Callable[[str], Path], items: list[str]) -> list[Path]:
-    if len(items) < 2:
-        return [function(item) for item in items]
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(8) as threads:
-        return list(threads.map(function, items))

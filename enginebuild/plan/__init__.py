@@ -49,9 +49,7 @@ def select(spec: Spec, goals: Sequence[str] = (), targets: Sequence[str] = ()) -
         for goal in (goal for goal, names in found.items() if not names):
             known = sorted({f"{name.model}:{name.precision}:{name.target}" for name in every})
             more = f" and {len(known) - 12} more" * (len(known) > 12)
-            raise UsageError(
-                f"nothing matches {goal.removeprefix('*:*:')!r}; there is {', '.join(known[:12])}{more}"
-            )
+            raise UsageError(f"nothing matches {goal.removeprefix('*:*:')!r}; there is {', '.join(known[:12])}{more}")
         every = [name for name in every if not found or any(name in names for names in found.values())]
     return every
 
@@ -92,9 +90,7 @@ class Planner:
                 self.builders[name.target] = self.machine.builder(self.spec.targets[name.target])
             except Unavailable as error:
                 self.builders[name.target] = error
-        return Engine(
-            self.graph(name), name.target, self.builders[name.target], self.journal, self.require_verified
-        )
+        return Engine(self.graph(name), name.target, self.builders[name.target], self.journal, self.require_verified)
 
     def outputs(self, engines: list[Engine]) -> list[Output]:
         """The engines with their graphs, and their Triton packages."""

@@ -102,15 +102,10 @@ class Engine:
         """A step that runs the engine on a GPU."""
         plugins = self.build.options.get("plugins", [])
         params = {"plugins": plugins, "foreign": self.builder.foreign, **fields.pop("params", {})}
-        fields |= {
-            "inputs": {"engine": built.result, **references},
-            "reads": tuple(f"file:{f}" for f in plugins),
-        }
+        fields |= {"inputs": {"engine": built.result, **references}, "reads": tuple(f"file:{f}" for f in plugins)}
         return self._step(function, built.graph, built.graph.result, params, True, **fields)
 
-    def _step(
-        self, function: str, graph: Checked, model: Result, params: Json, on_gpu: bool, **fields: Any
-    ) -> Step:
+    def _step(self, function: str, graph: Checked, model: Result, params: Json, on_gpu: bool, **fields: Any) -> Step:
         builder, profiles, feeds = self.builder, self.profiles(graph), self.source.feeds
         if function in ("engine", "diagnose"):  # the range of random inputs is nothing to a builder
             feeds = {name: {"values": feed["values"]} for name, feed in feeds.items() if "values" in feed}
@@ -152,19 +147,13 @@ class Engine:
         if "refused" not in result.facts:
             return Built(result, graph, graph.summary)
         refused = dict(result.facts["refused"])
-        message, fields = (
-            refused.pop("message"),
-            {"inputs": {"model": graph.result}, "name": self._named("adapt")},
-        )
+        message, fields = (refused.pop("message"), {"inputs": {"model": graph.result}, "name": self._named("adapt")})
         adapted = yield self.source.step("adapt", params={"refused": refused}, **fields)
         if not adapted.files:
             raise StepError(message)
         measured = yield from self.graph.measure(adapted, graph.reference, self._named("check"))
         rewrites = graph.summary["rewrites"] + adapted.facts["rewrites"]
-        summary = graph.summary | {
-            "rewrites": rewrites,
-            "check": self.graph.verdict(measured, graph.reference),
-        }
+        summary = graph.summary | {"rewrites": rewrites, "check": self.graph.verdict(measured, graph.reference)}
         return Built((yield self.build_step(graph, adapted, params={"may_adapt": False})), graph, summary)
 
     def _verify(self, built: Built) -> Recipe:
@@ -175,18 +164,14 @@ class Engine:
         reason = measured.get("skipped") or measured.get("unchecked")
         misses = judge.misses(self.source.model, self.precision, measured) if "errors" in measured else []
         if run and misses:
-            raise StepError(
-                "\n".join([f"the engine is wrong on {measured['gpu']}, so it is not published:", *misses])
-            )
+            raise StepError("\n".join([f"the engine is wrong on {measured['gpu']}, so it is not published:", *misses]))
         if reason and self.require_verified:
             raise StepError(f"not verified ({reason}), and --require-verified was given")
         if reason or not run:
             raise Skip(f"not verified: {reason}", Verified(built, {"reason": reason}))
         figures = {key: measured.get(key) for key in ("gpu", "errors", "latency")}
         if not self.builder.gpus:
-            raise Skip(
-                f"{NO_GPU}; verified earlier on {measured['gpu']}", Verified(built, figures, run.files)
-            )
+            raise Skip(f"{NO_GPU}; verified earlier on {measured['gpu']}", Verified(built, figures, run.files))
         return Verified(built, figures, run.files)
 
     def _run(self, built: Built) -> Recipe:
@@ -207,9 +192,7 @@ class Engine:
             return None, {"skipped": UNCHECKED}
         measured = {**run.facts, "gpu": self.builder.gpus[0].identity}
         if params["keep_outputs"] and "skipped" not in measured:
-            compared = yield source.step(
-                "compare", compare, params={"compare": compare}, inputs={"outputs": run}
-            )
+            compared = yield source.step("compare", compare, params={"compare": compare}, inputs={"outputs": run})
             measured |= compared.facts
         return run, measured
 
@@ -219,10 +202,7 @@ class Engine:
         inputs = entry["record"]["inputs"] if entry else {}
         if not entry or inputs["engine"] != built.result.files or self.source.model.compare:
             return None, {"skipped": NO_GPU}
-        if (
-            inputs.get("reference") != (reference and reference.files)
-            or entry["record"]["params"]["keep_outputs"]
-        ):
+        if inputs.get("reference") != (reference and reference.files) or entry["record"]["params"]["keep_outputs"]:
             return None, {"skipped": NO_GPU}
         run = Result(**entry["result"])
         return run, {**run.facts, "gpu": entry["record"]["tools"]["gpu"]}

@@ -28,12 +28,7 @@ class Checked:
         """What the manifest says of this graph, and of its engines."""
         facts = self.result.facts
         rewrites = self.prepared.result.facts.get("rewrites", [])
-        return {
-            "rewrites": rewrites,
-            "kept": facts.get("kept", []),
-            "share": facts.get("share"),
-            "check": self.check,
-        }
+        return {"rewrites": rewrites, "kept": facts.get("kept", []), "share": facts.get("share"), "check": self.check}
 
 
 def unchecked(reason: str) -> Json:
@@ -68,9 +63,7 @@ class Graph:
 
     def artifact(self, checked: Checked) -> Artifact:
         result = checked.result
-        beside = {
-            f"{self.source.model.name}/{n}": d for n, d in result.files.items() if not n.endswith(".onnx")
-        }
+        beside = {f"{self.source.model.name}/{n}": d for n, d in result.files.items() if not n.endswith(".onnx")}
         entry = {"inputs": result.facts["inputs"], "outputs": result.facts["outputs"], **checked.summary}
         return Artifact(self.path, "onnx", self.name, result.files["model.onnx"], beside, entry)
 
@@ -94,9 +87,7 @@ class Graph:
             return unchecked(measured["unchecked"])
         if misses := judge.misses(self.source.model, self.precision, measured):
             raise StepError(
-                "\n".join(
-                    ["the ONNX graph does not match the source model:", *misses, self._advice(measured)]
-                )
+                "\n".join(["the ONNX graph does not match the source model:", *misses, self._advice(measured)])
             )
         about = {key: reference.facts.get(key) for key in ("inputs", "against")}
         return {"status": "passed", "errors": measured["errors"], **about}
@@ -120,9 +111,7 @@ class Graph:
             try:
                 graph = yield self._conversion("mend", prepared, ranges, reference, **more)
             except StepError:
-                raise StepError(
-                    "\n".join(["it misses its tolerance, and could not be mended:", *misses])
-                ) from None
+                raise StepError("\n".join(["it misses its tolerance, and could not be mended:", *misses])) from None
             measured = yield from self.measure(graph, reference)
         checked = Checked(graph, prepared, reference, self.verdict(measured, reference))
         if measured.get("unchecked") == UNCHECKED or (reference and "unchecked" in reference.facts):
@@ -130,12 +119,7 @@ class Graph:
         return checked
 
     def _conversion(
-        self,
-        function: str,
-        prepared: Prepared,
-        ranges: Result | None,
-        reference: Result | None = None,
-        **more: Any,
+        self, function: str, prepared: Prepared, ranges: Result | None, reference: Result | None = None, **more: Any
     ) -> Step:
         model = self.source.model
         settings = {key: value for key, value in model.convert.items() if key != "method"}
@@ -150,22 +134,16 @@ class Graph:
 
     def _from_lock(self) -> Recipe:
         assert self.pinned
-        graph, reference = (
-            self.pinned[name] and Result(**self.pinned[name]) for name in ("graph", "reference")
-        )
+        graph, reference = (self.pinned[name] and Result(**self.pinned[name]) for name in ("graph", "reference"))
         params = {"files": graph.files}
         graph = yield Step("lock", 1, self.source.machine.python(), params=params, given=graph)
-        prepared = self.source.prepared(
-            Result(graph.files, {**self.pinned["prepared"], **graph.facts}), None, {}
-        )
+        prepared = self.source.prepared(Result(graph.files, {**self.pinned["prepared"], **graph.facts}), None, {})
         return Checked(graph, prepared, reference, self.pinned["check"])
 
     def _advice(self, measured: Json) -> str:
         if measured["problems"] and self.source.model.kind != "onnx":
             return "If it fails at one size only, the exporter baked a size in: look for int(), len() or an `if` on a shape."
-        return f"If that is acceptable, set `tolerance: {{{self.precision}: ...}}`." * (
-            not measured["problems"]
-        )
+        return f"If that is acceptable, set `tolerance: {{{self.precision}: ...}}`." * (not measured["problems"])
 
 
 def _without_baseline(result: Result) -> Result:

@@ -17,9 +17,7 @@ def limits(model: Model, precision: str, measured: Json) -> dict[str, float]:
         found[name] = patterns[max(matching, key=lambda pattern: (pattern == name, len(pattern)))]
         used.update(matching)
     if measured["errors"] and (unused := sorted(set(patterns) - used)):
-        raise StepError(
-            f"`tolerance` names {unused[0]!r}, and what is measured is {', '.join(measured['errors'])}"
-        )
+        raise StepError(f"`tolerance` names {unused[0]!r}, and what is measured is {', '.join(measured['errors'])}")
     return found
 
 

@@ -50,9 +50,6 @@ KINDS = {
 def step(function: str, python: Python, tools: dict[str, str] | None = None, **fields: Any) -> Step:
     """A step of one of the KINDS, with any further `tools` in its key."""
     kind = KINDS[function]
-    if fields.get("isolated"):
-        fields["traced"] = True
-        tools = {"python": python.version, **(tools or {})}
     tools = {**versions(python, kind.tools), **(tools or {})}
     return Step(f"enginebuild.steps.{function}", kind.revision, python, tools, banned=kind.banned, **fields)
 

@@ -50,17 +50,9 @@ class Builder:
     @cached_property
     def tools(self) -> dict[str, str]:
         """What an engine's key holds. The native libraries are a package of their own, named for their CUDA."""
-        parts = {
-            n: v for n, (v, _) in self.python.packages.items() if re.fullmatch(rf"{self.name}-cu\d+-libs", n)
-        }
-        libraries = ", ".join(
-            name + ("" if v == self.version else f" {v}") for name, v in sorted(parts.items())
-        )
-        tools = {
-            self.name: self.version,
-            "libraries": libraries or "system",
-            "platform": self.python.platform,
-        }
+        parts = {n: v for n, (v, _) in self.python.packages.items() if re.fullmatch(rf"{self.name}-cu\d+-libs", n)}
+        libraries = ", ".join(name + ("" if v == self.version else f" {v}") for name, v in sorted(parts.items()))
+        tools = {self.name: self.version, "libraries": libraries or "system", "platform": self.python.platform}
         return tools | ({"gpu": self.gpu} if self.needs_gpu else {})
 
 
@@ -112,15 +104,9 @@ def _builder(target: Target, python: Python, gpus: list[Gpu]) -> Builder:
         matching = matching or [card for card in gpus if card.sm in capabilities]
         return Builder(name, version, python, capabilities, _alike(matching or gpus), foreign=not matching)
     if not matching or len(target.gpu) > 1:
-        here = (
-            f"this machine has {', '.join(dict.fromkeys(c.name for c in gpus))}"
-            if gpus
-            else "none is visible"
-        )
+        here = f"this machine has {', '.join(dict.fromkeys(c.name for c in gpus))}" if gpus else "none is visible"
         wanted = f"a GPU that is {' or '.join(named)}" if named else "a GPU"
-        without = f"; without one, it builds for {', '.join(f'sm{sm}' for sm in RTX_CAPABILITIES)}" * (
-            name == RTX
-        )
+        without = f"; without one, it builds for {', '.join(f'sm{sm}' for sm in RTX_CAPABILITIES)}" * (name == RTX)
         raise Unavailable(f"{name} needs {wanted} to build on, and {here}{without}")
     return Builder(name, version, python, "local", _alike(matching))
 
@@ -129,21 +115,13 @@ def _version(name: str, target: Target, python: Python, has_gpu: bool) -> str:
     version = installed(python, name)
     if version is None:
         extra = _EXTRA[CLASSIC if target.builder == "auto" and has_gpu else name]
-        card = f", and a GPU{''.join(f' that is {g}' for g in target.gpu if g != 'local')}" * (
-            name == CLASSIC
-        )
-        lack = (
-            "no builder is installed"
-            if target.builder == "auto"
-            else f"it needs {name}{card * (not has_gpu)}"
-        )
+        card = f", and a GPU{''.join(f' that is {g}' for g in target.gpu if g != 'local')}" * (name == CLASSIC)
+        lack = "no builder is installed" if target.builder == "auto" else f"it needs {name}{card * (not has_gpu)}"
         raise Unavailable(f"{lack}: {python.install_command(extra)}")
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST[name]:
         raise Unavailable(f"{name} {version} is too old: install {'.'.join(map(str, OLDEST[name]))} or later")
     if target.version and not f"{version}.".startswith(f"{target.version}."):
-        fix = (
-            f"pip install '{name}=={target.version}.*', or name another interpreter as the target's `python`"
-        )
+        fix = f"pip install '{name}=={target.version}.*', or name another interpreter as the target's `python`"
         raise Unavailable(f"it needs {name} {target.version}, and {version} is installed: {fix}")
     return version
 

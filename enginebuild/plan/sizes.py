@@ -12,27 +12,9 @@ from enginebuild.spec.resolved import Build, Json, Model, Profile
 Sizes = dict[str, int]
 
 
-def _ranges(model: Model) -> dict[str, list[list[int]]]:
-    found: dict[str, list[list[int]]] = {}
-    for build in model.builds.values():
-        for profile in build.profiles.values():
-            for dim, sizes in profile.items():
-                found.setdefault(dim, []).append(sizes)
-    return found
-
-
-def fixed(model: Model) -> Sizes:
-    """The dimensions that every profile fixes to one number."""
-    return {
-        dim: ranges[0][0]
-        for dim, ranges in _ranges(model).items()
-        if len({s for r in ranges for s in r}) == 1
-    }
-
-
 def examples(model: Model, dims: list[str]) -> Sizes:
     """Sizes to trace at. Exporters bake in 0 and 1, and take equal sizes for one dimension."""
-    ranges, chosen = _ranges(model), {}
+    ranges, chosen = model.ranges, {}
     for index, dim in enumerate(dims):
         low, high = min(r[0] for r in ranges[dim]), max(r[2] for r in ranges[dim])
         chosen[dim] = low if low >= 2 else min(2 + index, high)
@@ -47,11 +29,9 @@ def profiles(model: Model, target: str, inputs: list[Json], feeds: Json) -> dict
     if dims and (not build.profiles or any(dim not in p for p in build.profiles.values() for dim in dims)):
         raise StepError(_no_range(model.name, build, inputs, dims))
     if not build.shared_profiles and not model.graph:
-        for stray in sorted({dim for p in build.profiles.values() for dim in p} - {*dims, *fixed(model)}):
+        for stray in sorted({dim for p in build.profiles.values() for dim in p} - {*dims, *model.fixed}):
             described = "; ".join(f"{each['name']} is {_flow(each['shape'])}" for each in inputs)
-            raise StepError(
-                f"`profiles` ranges {stray!r}, which no input has ({described}): name it under `inputs`"
-            )
+            raise StepError(f"`profiles` ranges {stray!r}, which no input has ({described}): name it under `inputs`")
     if not dims:
         return {"default": {}} if values else {}
     return {name: {dim: profile[dim] for dim in dims} for name, profile in build.profiles.items()}
@@ -60,9 +40,7 @@ def profiles(model: Model, target: str, inputs: list[Json], feeds: Json) -> dict
 def _no_range(model: str, build: Build, inputs: list[Json], dims: list[str]) -> str:
     written = build.profiles or {"default": {}}
     missing = [dim for dim in dims if any(dim not in profile for profile in written.values())]
-    where = "; ".join(
-        f"{e['name']} is {_flow(e['shape'])}" for e in inputs if {*shapes.names(e["shape"])} & {*missing}
-    )
+    where = "; ".join(f"{e['name']} is {_flow(e['shape'])}" for e in inputs if {*shapes.names(e["shape"])} & {*missing})
     lines = [
         f"    {name}: {{{', '.join(f'{dim}: {profile.get(dim, [1, 4, 8])}' for dim in dims)}}}"
         for name, profile in written.items()
@@ -98,9 +76,7 @@ def for_checks(every: Iterable[Profile], inputs: list[Json], bounds: dict[str, l
 
 
 def corners(every: Iterable[Profile]) -> list[Sizes]:
-    return _distinct(
-        [{dim: sizes[i] for dim, sizes in profile.items()} for profile in every for i in range(3)]
-    )
+    return _distinct([{dim: sizes[i] for dim, sizes in profile.items()} for profile in every for i in range(3)])
 
 
 def _distinct(found: list[Sizes]) -> list[Sizes]:

@@ -52,7 +52,7 @@ class Source:
 
     @cached_property
     def fixed(self) -> sizes.Sizes:
-        return sizes.fixed(self.model)
+        return self.model.fixed
 
     @cached_property
     def feeds(self) -> Json:
@@ -61,9 +61,7 @@ class Source:
             if "range" in described:
                 found.setdefault(name, {})["range"] = described["range"]
             if "values" in described:
-                found.setdefault(name, {})["values"] = [
-                    shapes.substitute(d, self.fixed) for d in described["values"]
-                ]
+                found.setdefault(name, {})["values"] = [shapes.substitute(d, self.fixed) for d in described["values"]]
         return found
 
     @property
@@ -73,12 +71,13 @@ class Source:
 
     def step(self, function: str, *references: str | None, **fields: Any) -> Step:
         """A step of this model. It is isolated if it runs the model, or any of the user's `references`."""
-        isolated = any(references) or fields.pop("isolated", False)
-        fields.pop("isolated", None)
+        isolated = fields.pop("isolated", False) or any(references)
         reads = (*fields.pop("reads", ()), *code(*references), *(self._declared if isolated else ()))
         python = self.python if isolated else self.machine.python()
         context = {"model": self.model.name, **fields.pop("context", {})}
         fields.setdefault("timeout", self.model.timeout)
+        if isolated:
+            fields |= {"traced": True, "tools": {"python": python.version}}
         return kinds.step(function, python, isolated=isolated, reads=reads, context=context, **fields)
 
     @property
@@ -89,9 +88,7 @@ class Source:
     @cached_property
     def fetch(self) -> Task | None:
         if self._hub_name:
-            lacking = (
-                kinds.lacking(self.machine.python(), "huggingface-hub") if not self.model.python else None
-            )
+            lacking = kinds.lacking(self.machine.python(), "huggingface-hub") if not self.model.python else None
             return Task(Name("fetch", self.model.name), (), self._fetch_commit, blocked=lacking)
         if self._file and urls.is_url(self._file["url"]):
             return Task(Name("fetch", self.model.name), (), self._fetch_file, cost=10)
@@ -114,13 +111,9 @@ class Source:
     def prepare(self) -> Task:
         earlier = self.export or self.fetch
         lacking = (
-            None
-            if earlier and earlier.blocked
-            else kinds.lacking(self.machine.python(), *kinds.KINDS["prepare"].tools)
+            None if earlier and earlier.blocked else kinds.lacking(self.machine.python(), *kinds.KINDS["prepare"].tools)
         )
-        return Task(
-            Name("prepare", self.model.name), (earlier,) if earlier else (), self._prepare, blocked=lacking
-        )
+        return Task(Name("prepare", self.model.name), (earlier,) if earlier else (), self._prepare, blocked=lacking)
 
     @cached_property
     def reference(self) -> Task:
@@ -130,9 +123,7 @@ class Source:
     def calibrate(self) -> Task:
         return Task(Name("calibrate", self.model.name), (self.prepare,), self._calibrate, cost=20)
 
-    def reference_step(
-        self, prepared: Prepared, at: list[sizes.Sizes], with_samples: bool, **fields: Any
-    ) -> Step:
+    def reference_step(self, prepared: Prepared, at: list[sizes.Sizes], with_samples: bool, **fields: Any) -> Step:
         """Run the source model. Where the graph was edited on purpose, the edited graph stands for it."""
         facts, origin = prepared.result.facts, prepared.origin
         samples, reads = self._data(self.model.samples or self.model.calibration) if origin else (None, ())
@@ -151,16 +142,12 @@ class Source:
 
     def prepared(self, result: Result, origin: Origin | None, bounds: dict[str, list[int]]) -> Prepared:
         inputs = result.facts["inputs"]
-        profiles = {
-            target: sizes.profiles(self.model, target, inputs, self.feeds) for target in self.model.builds
-        }
+        profiles = {target: sizes.profiles(self.model, target, inputs, self.feeds) for target in self.model.builds}
         return Prepared(result, origin, profiles, bounds)
 
     def _fetch_commit(self) -> Recipe:
         params = {"repo": self._hub_name, "revision": self.model.source.get("revision", "main")}
-        return (
-            yield kinds.step("fetch", self.python, params=params, cache="pin", timeout=self.model.timeout)
-        )
+        return (yield kinds.step("fetch", self.python, params=params, cache="pin", timeout=self.model.timeout))
 
     def _fetch_file(self) -> Recipe:
         assert self._file
@@ -170,26 +157,18 @@ class Source:
 
     def _export(self, fetched: Result | None = None) -> Recipe:
         model, origin = self.model, self._torch_origin(fetched)
-        dims = shapes.names(
-            dim for each in origin.description["torch"]["inputs"] for dim in each.get("shape", ())
-        )
+        dims = shapes.names(dim for each in origin.description["torch"]["inputs"] for dim in each.get("shape", ()))
         values = shapes.names(dim for feed in self.feeds.values() for dim in feed.get("values", ()))
         examples = sizes.examples(model, list(dict.fromkeys(dims + values)))
         params = {**origin.description, "export": model.export, "examples": examples, "feeds": self.feeds}
-        fields = {
-            "params": params,
-            "inputs": origin.inputs,
-            "reads": origin.reads,
-            "aliases": {"torch": "model"},
-        }
+        fields = {"params": params, "inputs": origin.inputs, "reads": origin.reads, "aliases": {"torch": "model"}}
         result = yield self.step("export", isolated=True, preload=("torch",), **fields)
         return origin, result
 
     def _prepare(self, earlier: Any = None) -> Recipe:
         model, bounds = self.model, {}
         wanted = {
-            name: {k: v for k, v in each.items() if k in ("dtype", "shape")}
-            for name, each in model.inputs.items()
+            name: {k: v for k, v in each.items() if k in ("dtype", "shape")} for name, each in model.inputs.items()
         }
         params = {"inputs": wanted, "fixed": self.fixed, "graph": model.graph}
         if model.kind != "onnx":
@@ -201,15 +180,11 @@ class Source:
         elif earlier:
             origin = given = Origin({"file": "model.onnx"}, {"source": earlier}, self._declared)
         else:
-            origin = given = Origin(
-                {"path": model.source["url"]}, {}, (f"file:{model.source['url']}", *self._declared)
-            )
+            origin = given = Origin({"path": model.source["url"]}, {}, (f"file:{model.source['url']}", *self._declared))
         if model.kind == "onnx":
             params |= {"outputs": model.outputs, **given.description}
         fields = {"params": params, "inputs": given.inputs, "reads": given.reads, "traced": "path" in params}
-        return self.prepared(
-            (yield self.step("prepare", *model.graph.get("surgery", ()), **fields)), origin, bounds
-        )
+        return self.prepared((yield self.step("prepare", *model.graph.get("surgery", ()), **fields)), origin, bounds)
 
     def _reference(self, prepared: Prepared) -> Recipe:
         every = [profile for profiles in prepared.profiles.values() for profile in profiles.values()]
@@ -224,14 +199,10 @@ class Source:
             raise Skip("the graph has its own scales")
         data, reads = self._data(self.model.calibration)
         if data is None:
-            raise UsageError(
-                f"{self.model.name}: int8 and fp8 need real inputs: add `calibration: data/*.npz`"
-            )
+            raise UsageError(f"{self.model.name}: int8 and fp8 need real inputs: add `calibration: data/*.npz`")
         params = {"data": data, "method": self.model.convert.get("method")}
         inputs = {"model": prepared.result}
-        return (
-            yield self.step("calibrate", data.get("generator"), params=params, inputs=inputs, reads=reads)
-        )
+        return (yield self.step("calibrate", data.get("generator"), params=params, inputs=inputs, reads=reads))
 
     def _torch_origin(self, fetched: Result | None) -> Origin:
         model, source = self.model, dict(self.model.source)
@@ -248,20 +219,10 @@ class Source:
             reads += () if fetched else (f"file:{self._file['url']}",)
         described = [
             {"name": name, "dtype": each.get("dtype")}
-            | (
-                {"shape": [shapes.substitute(dim, self.fixed) for dim in each["shape"]]}
-                if "shape" in each
-                else {}
-            )
+            | ({"shape": [shapes.substitute(dim, self.fixed) for dim in each["shape"]]} if "shape" in each else {})
             for name, each in model.inputs.items()
         ]
-        torch = {
-            **source,
-            "wrap": model.wrap,
-            "call": model.call,
-            "inputs": described,
-            "outputs": model.outputs,
-        }
+        torch = {**source, "wrap": model.wrap, "call": model.call, "inputs": described, "outputs": model.outputs}
         return Origin({"torch": torch}, inputs, reads)
 
     def _data(self, data: Json | None) -> tuple[Json | None, tuple[str, ...]]:
@@ -279,10 +240,7 @@ class Source:
 
     @cached_property
     def _declared(self) -> tuple[str, ...]:
-        return (
-            *(f"file:{f}" for f in self._matching(self.model.deps)),
-            *(f"env:{name}" for name in self.model.env),
-        )
+        return (*(f"file:{f}" for f in self._matching(self.model.deps)), *(f"env:{name}" for name in self.model.env))
 
     @property
     def _file(self) -> Json | None:

@@ -51,13 +51,9 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
             self._slots.append(slot)
             print(f"the input {name} is passed as {slot or 'one of *args'}")
         if lacking := [
-            p.name
-            for p in positional
-            if p.default is p.empty and p.name not in (*self._slots, *self._constants)
+            p.name for p in positional if p.default is p.empty and p.name not in (*self._slots, *self._constants)
         ]:
-            raise StepError(
-                f"the model needs the argument {lacking[0]!r}: add it to `inputs`, or to `call.kwargs`"
-            )
+            raise StepError(f"the model needs the argument {lacking[0]!r}: add it to `inputs`, or to `call.kwargs`")
         # Forward hooks see only positional arguments, so all that can be passed by position is.
         given = itertools.takewhile(lambda p: p.name in self._slots, positional)
         self._leading = positional if None in self._slots else list(given)
@@ -78,9 +74,7 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
 
     def _callee(self) -> Any:
         try:
-            return (
-                functools.reduce(getattr, self._method.split("."), self.model) if self._method else self.model
-            )
+            return functools.reduce(getattr, self._method.split("."), self.model) if self._method else self.model
         except AttributeError as error:
             parts = ", ".join(name for name, _ in self.model.named_children())
             raise StepError(f"`call.method`: {error}. Its submodules are {parts or 'none'}") from None
@@ -89,9 +83,7 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
 def _parameters(callee: Any) -> list[inspect.Parameter]:
     function = callee.forward if isinstance(callee, torch.nn.Module) else callee
     if schema := getattr(function, "schema", None):  # TorchScript
-        return [
-            _Parameter(a.name, _Parameter.POSITIONAL_OR_KEYWORD, default=None) for a in schema.arguments[1:]
-        ]
+        return [_Parameter(a.name, _Parameter.POSITIONAL_OR_KEYWORD, default=None) for a in schema.arguments[1:]]
     return list(inspect.signature(function).parameters.values())
 
 
@@ -99,9 +91,7 @@ def _named(result: Any, wanted: list[str]) -> dict[str, Any]:
     """The result's tensors: picked by name if it has names, else named in order."""
     leaves = dict(_leaves(result, ""))
     if not leaves:
-        raise StepError(
-            f"the model returns {type(result).__name__}, with no tensor in it: use `wrap` to make one"
-        )
+        raise StepError(f"the model returns {type(result).__name__}, with no tensor in it: use `wrap` to make one")
     has_names = _fields(result) is not None
     if not wanted:
         return leaves if has_names else {f"output_{name}".rstrip("_"): leaf for name, leaf in leaves.items()}
@@ -112,9 +102,7 @@ def _named(result: Any, wanted: list[str]) -> dict[str, Any]:
         unknown = next(name for name, paths in picked.items() if not paths)
         raise StepError(f"`outputs` names {unknown!r}, and the model's result has {', '.join(leaves)}")
     if len(wanted) != len(leaves):
-        raise StepError(
-            f"`outputs` has {len(wanted)} names, and the model returns {len(leaves)} tensors: name each"
-        )
+        raise StepError(f"`outputs` has {len(wanted)} names, and the model returns {len(leaves)} tensors: name each")
     return dict(zip(wanted, leaves.values(), strict=True))
 
 

@@ -66,12 +66,8 @@ def read(path: Path, label: str, allow_pickle: bool) -> Any:
         raise
     except Exception as error:
         if "TorchScript" in str(error):
-            raise StepError(
-                f"{label} is TorchScript: write a factory that returns torch.jit.load of it"
-            ) from error
-        raise StepError(
-            f"{label} is truncated, damaged or no checkpoint: {error or type(error).__name__}"
-        ) from error
+            raise StepError(f"{label} is TorchScript: write a factory that returns torch.jit.load of it") from error
+        raise StepError(f"{label} is truncated, damaged or no checkpoint: {error or type(error).__name__}") from error
 
 
 def _read_inertly(path: Path) -> Any:
@@ -96,15 +92,11 @@ def _empty_mapping(name: str) -> Any:
 
 def whole_module(content: Any, label: str, key: str | None) -> Any:
     held = content.items() if isinstance(content, Mapping) else [(key, content)]
-    found = {
-        name: value for name, value in held if isinstance(value, torch.nn.Module) and key in (None, name)
-    }
+    found = {name: value for name, value in held if isinstance(value, torch.nn.Module) and key in (None, name)}
     if len(found) > 1:
         raise StepError(f"{label} holds several modules: set `key` to one of {', '.join(map(str, found))}")
     if not found:
-        raise StepError(
-            f"{label} holds no whole module{f' under {key!r}' if key else ''}: add a `factory` to make one"
-        )
+        raise StepError(f"{label} holds no whole module{f' under {key!r}' if key else ''}: add a `factory` to make one")
     return next(iter(found.values()))
 
 
@@ -112,15 +104,11 @@ def load_into(module: Any, content: Any, label: str, key: str | None) -> None:
     wanted = module.state_dict()
     state = _choose(dict(_states(content, "", 0)), set(wanted), label, key, _has_module(content))
     try:
-        missing, unexpected = module.load_state_dict(
-            state, strict=False, assign=any(map(_is_meta, wanted.values()))
-        )
+        missing, unexpected = module.load_state_dict(state, strict=False, assign=any(map(_is_meta, wanted.values())))
     except RuntimeError as error:
         raise StepError(f"{label} does not fit the model; check the factory's `args`.\n{error}") from None
     loaded = {_storage(value) for name, value in wanted.items() if name not in missing}
-    missing = [
-        name for name in missing if _storage(wanted[name]) not in loaded - {0}
-    ]  # tied weights are saved once
+    missing = [name for name in missing if _storage(wanted[name]) not in loaded - {0}]  # tied weights are saved once
     if missing or unexpected:
         lists = [
             f"{what} keys ({len(keys)}): {_few(keys)}"
@@ -140,9 +128,7 @@ def _states(content: Any, where: str, depth: int) -> Iterator[tuple[str, State]]
         content = {str(index): item for index, item in enumerate(content[:16])}
     if not isinstance(content, Mapping) or depth > _MAX_DEPTH:
         return
-    state = {
-        k.replace("_orig_mod.", ""): v for k, v in content.items() if isinstance(k, str) and _is_weight(k, v)
-    }
+    state = {k.replace("_orig_mod.", ""): v for k, v in content.items() if isinstance(k, str) and _is_weight(k, v)}
     if state:
         yield where, state
     for name, value in content.items():
@@ -155,32 +141,20 @@ def _choose(states: dict[str, State], wanted: set[str], label: str, key: str | N
     for where, state in states.items():
         for prefix in _prefixes(state, wanted):
             name = f"{where}.{prefix}".strip(".")
-            under = {
-                _unwrapped(k.removeprefix(prefix), wanted): v
-                for k, v in state.items()
-                if k.startswith(prefix)
-            }
+            under = {_unwrapped(k.removeprefix(prefix), wanted): v for k, v in state.items() if k.startswith(prefix)}
             # A key that names the prefix picks what is under it; otherwise all else there is unexpected.
             picked = key and prefix and f".{key}." in f".{name}." and f".{key}." not in f".{where}."
-            candidates[name] = (
-                under if picked else {k: v for k, v in state.items() if not k.startswith(prefix)} | under
-            )
+            candidates[name] = under if picked else {k: v for k, v in state.items() if not k.startswith(prefix)} | under
     names = ", ".join(name or "(the top level)" for name in candidates if wanted & candidates[name].keys())
     if key:
         candidates = {name: state for name, state in candidates.items() if f".{key}." in f".{name}."}
     if not candidates:
         if pickled:
             raise StepError(f"{label} holds a pickled module, not a state dict. {_PICKLED}")
-        raise StepError(
-            f"{label} has no state dict" + (f" under {key!r}; it has {names or 'none'}" if key else "")
-        )
+        raise StepError(f"{label} has no state dict" + (f" under {key!r}; it has {names or 'none'}" if key else ""))
     fits = {name: len(wanted & state.keys()) for name, state in candidates.items()}
     best = [name for name, fit in fits.items() if fit == max(fits.values())]
-    if (
-        fits[best[0]]
-        and key not in best
-        and not all(_same(candidates[best[0]], candidates[n]) for n in best[1:])
-    ):
+    if fits[best[0]] and key not in best and not all(_same(candidates[best[0]], candidates[n]) for n in best[1:]):
         raise StepError(
             f"{label} holds several state dicts that fit: set `key` under `torch` to one of {', '.join(best)}"
         )
@@ -219,11 +193,7 @@ def _is_meta(value: Any) -> bool:
 
 
 def _storage(value: Any) -> int:
-    return (
-        int(value.data_ptr())
-        if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
-        else 0
-    )
+    return int(value.data_ptr()) if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value) else 0
 
 
 def _few(names: list[str]) -> str:

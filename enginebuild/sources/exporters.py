@@ -56,8 +56,7 @@ def torchscript(tracing: Tracing, folder: Path) -> Bounds:
     from enginebuild.graphs import files
 
     axes = {
-        name: {i: f"{name}_{i}" for i, d in enumerate(s) if isinstance(d, str)}
-        for name, s in tracing.inputs.items()
+        name: {i: f"{name}_{i}" for i, d in enumerate(s) if isinstance(d, str)} for name, s in tracing.inputs.items()
     }
     model = tracing.model
     if any(isinstance(part, torch.jit.ScriptModule) for part in model.modules()):

@@ -108,9 +108,7 @@ def _program(path: Path, label: str) -> Loaded:
             program = torch.export.load(file)
     except Exception as error:
         fix = "If it is a checkpoint, use `factory` and `weights`"
-        raise StepError(
-            f"torch {torch.__version__} can't load {label} as a program: {error}\n{fix}"
-        ) from error
+        raise StepError(f"torch {torch.__version__} can't load {label} as a program: {error}\n{fix}") from error
     return Loaded(programs.Positional(program), program)
 
 
@@ -118,9 +116,7 @@ def _pretrained(description: dict[str, Any]) -> Loaded:
     package, _, name = description.get("class", "AutoModel").rpartition(".")
     kind = getattr(importlib.import_module(package or "transformers"), name, None)
     if not hasattr(kind, "from_pretrained"):
-        raise StepError(
-            f"{package or 'transformers'} has no class {name} with from_pretrained: correct `class`"
-        )
+        raise StepError(f"{package or 'transformers'} has no class {name} with from_pretrained: correct `class`")
     args = {key: description[key] for key in ("revision", "subfolder") if description.get(key)}
     args |= {"output_loading_info": True, **description.get("args", {})}
     try:

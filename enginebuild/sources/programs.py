@@ -49,10 +49,7 @@ def inputs(program: Any, wanted: list[dict[str, Any]]) -> tuple[list[dict[str, A
 def _example(program: Any, size: Any) -> int:
     """A size that the program's own constraints allow."""
     symbols = size.node.expr.free_symbols
-    return int(
-        size.node.hint
-        or size.node.expr.subs({s: max(2, program.range_constraints[s].lower) for s in symbols})
-    )
+    return int(size.node.hint or size.node.expr.subs({s: max(2, program.range_constraints[s].lower) for s in symbols}))
 
 
 def _user_inputs(program: Any) -> list[Any]:

@@ -27,9 +27,7 @@ def find(given: str | os.PathLike[str] | None = None) -> Path:
         if len(found) > 1:
             raise UsageError(f"both {' and '.join(map(str, found))} exist: remove one, or choose with -f")
         if not found:
-            raise UsageError(
-                f"no {NAMES[0]} in {place.resolve()}: name one with -f, or run `enginebuild init`"
-            )
+            raise UsageError(f"no {NAMES[0]} in {place.resolve()}: name one with -f, or run `enginebuild init`")
         place = found[0]
     if not place.is_file():
         raise UsageError(f"the spec {place} does not exist")
@@ -66,9 +64,7 @@ def matches(root: Path, pattern: str) -> list[str]:
 
 def _validator() -> str:
     """Changes whenever the same text could resolve differently."""
-    sources = sorted(
-        entry.path for entry in os.scandir(os.path.dirname(__file__)) if entry.name.endswith(".py")
-    )
+    sources = sorted(entry.path for entry in os.scandir(os.path.dirname(__file__)) if entry.name.endswith(".py"))
     return digests.of_json([__version__, os.path.expanduser("~"), [stamps.of(source) for source in sources]])
 
 

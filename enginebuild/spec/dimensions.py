@@ -27,9 +27,7 @@ def _shape(value: Any) -> Any:
     """1x3x224x224 and (1, 3, 224, 224) are lists too."""
     if not isinstance(value, str):
         return value
-    parts = re.split(
-        r"\s*,\s*|\s*\u00d7\s*|\s+x\s+|(?<=\d)[xX]|[xX](?=\d)", value.strip().strip("()").rstrip(",")
-    )
+    parts = re.split(r"\s*,\s*|\s*\u00d7\s*|\s+x\s+|(?<=\d)[xX]|[xX](?=\d)", value.strip().strip("()").rstrip(","))
     return [part for part in parts if part]
 
 
@@ -62,9 +60,7 @@ def expand(name: str) -> list[str]:
         if index % 2 == 0:
             choices.append([part])
         else:
-            choices.append(
-                range(int(span[1]), int(span[2]) + 1) if span else [p.strip() for p in part.split(",")]
-            )
+            choices.append(range(int(span[1]), int(span[2]) + 1) if span else [p.strip() for p in part.split(",")])
         count *= len(choices[-1])
     if not 0 < count <= MAX_NAMES:
         raise ValueError(f"the braces in {name!r} must give from 1 to {MAX_NAMES:,} names")

@@ -69,9 +69,7 @@ class Documents:
             return kind.model_validate(document)
         except ValidationError as error:
             self.problems.add_invalid(file, document, kind, error)
-            spots = {
-                e["loc"][: 2 if e["loc"][:1] in (("models",), ("targets",)) else 1] for e in error.errors()
-            }
+            spots = {e["loc"][: 2 if e["loc"][:1] in (("models",), ("targets",)) else 1] for e in error.errors()}
         self.invalid |= spots
         if () in spots:
             return kind()
@@ -84,12 +82,8 @@ class Documents:
         folded = {name.lower(): name for name in known}
         for name, value in group.value.items():
             if twin := folded.get(name.lower()):
-                same = (
-                    "is already defined in" if twin == name else f"would share a file name with {twin!r}, in"
-                )
-                group.complain(
-                    self.problems, f"{same} {self.problems.shown(known[twin].file)}: rename one", name
-                )
+                same = "is already defined in" if twin == name else f"would share a file name with {twin!r}, in"
+                group.complain(self.problems, f"{same} {self.problems.shown(known[twin].file)}: rename one", name)
             else:
                 folded[name.lower()] = name
                 known[name] = Placed(value, group.file, group.document, (*group.keys, name))

@@ -24,9 +24,7 @@ class Layers:
     def origin(self, key: str) -> Placed[Any]:
         """The layer that sets `key`; if none does, the one where it should be written."""
         setting = (layer for layer in reversed(self.placed) if key in layer.value.model_fields_set)
-        return next(setting, None) or next(
-            p for p in reversed(self.placed) if isinstance(p.value, schema.Model)
-        )
+        return next(setting, None) or next(p for p in reversed(self.placed) if isinstance(p.value, schema.Model))
 
     def complain(self, key: str, message: str, *deeper: Any) -> None:
         self.origin(key).complain(self.problems, message, key, *deeper)
@@ -36,9 +34,7 @@ class Layers:
         for layer in reversed(self.placed):
             named = [key for key in _SOURCES if key in layer.value.model_fields_set]
             if len(named) > 1:
-                layer.complain(
-                    self.problems, f"a model has one source: remove {' or '.join(named)}", named[-1]
-                )
+                layer.complain(self.problems, f"a model has one source: remove {' or '.join(named)}", named[-1])
                 return None
             if named:
                 return named[0]

@@ -28,9 +28,7 @@ def resolve(path: Path) -> dict[str, Any]:
     main = documents.main
     assert main
     if not documents.models and not problems:
-        main.complain(
-            problems, "add `models`, with at least one model; `enginebuild init` writes a first spec"
-        )
+        main.complain(problems, "add `models`, with at least one model; `enginebuild init` writes a first spec")
     targets = documents.targets or {"default": Placed(_DEFAULT_TARGET, main.file, None, ())}
     if len(documents.models) * len(targets) > MAX_ENGINES:
         raise UsageError(f"{problems.shown(main.file)}: models x targets may come to {MAX_ENGINES:,} engines")
@@ -46,18 +44,14 @@ def resolve(path: Path) -> dict[str, Any]:
     return {
         "output": main.value.output,
         "remote": main.value.remote,
-        "targets": {
-            name: {key: getattr(target.value, key) for key in keys} for name, target in targets.items()
-        },
+        "targets": {name: {key: getattr(target.value, key) for key in keys} for name, target in targets.items()},
         "models": built,
         "digests": documents.digests,
         "globs": documents.globs,
     }
 
 
-def _model(
-    name: str, documents: Documents, targets: dict[str, Placed[schema.Target]]
-) -> dict[str, Any] | None:
+def _model(name: str, documents: Documents, targets: dict[str, Placed[schema.Target]]) -> dict[str, Any] | None:
     main, problems = documents.main, documents.problems
     chain = _chain(name, documents)
     if not chain or not main:
@@ -68,32 +62,19 @@ def _model(
     if source is None:
         return None
     model: dict[str, Any] = {key: _json(layers[key]) for key in (*_PLAIN_KEYS, *_MORE_KEYS)}
-    model |= {
-        "kind": source,
-        "source": _json(layers[source]),
-        "inputs": _json(layers["inputs"]),
-        "builds": {},
-    }
+    model |= {"kind": source, "source": _json(layers[source]), "inputs": _json(layers["inputs"]), "builds": {}}
     if source == "onnx":
         model |= {"wrap": None, "call": {}, "export": {}}
     rules.check_model(model, layers)
     for target, entry in (layers["targets"] or dict.fromkeys(targets)).items():
-        if target not in targets or (
-            not documents.targets and any(s[:1] == ("targets",) for s in documents.invalid)
-        ):
+        if target not in targets or (not documents.targets and any(s[:1] == ("targets",) for s in documents.invalid)):
             if not any(spot[:1] == ("targets",) for spot in documents.invalid):
-                layers.complain(
-                    "targets", f"there is no target {target!r}; {suggestion(target, targets)}", target
-                )
+                layers.complain("targets", f"there is no target {target!r}; {suggestion(target, targets)}", target)
             continue
         origin = layers.origin("targets")
-        own = (
-            [Placed(entry, origin.file, origin.document, (*origin.keys, "targets", target))] if entry else []
-        )
+        own = [Placed(entry, origin.file, origin.document, (*origin.keys, "targets", target))] if entry else []
         merged = Layers([defaults, targets[target], *chain, *own], problems)
-        model["builds"][target] = build = _build(
-            name, merged, shared=(defaults, targets[target], *chain[:-1])
-        )
+        model["builds"][target] = build = _build(name, merged, shared=(defaults, targets[target], *chain[:-1]))
         rules.check_build(model, build, targets[target].value, merged, documents.root)
     return model
 
@@ -122,9 +103,7 @@ def _chain(name: str, documents: Documents) -> list[Placed[schema.Model]] | None
     names = [name]
     while parent := (last := documents.models[names[-1]]).value.extends:
         if parent in names:
-            last.complain(
-                documents.problems, f"{' extends '.join([*names, parent])}: break the circle", "extends"
-            )
+            last.complain(documents.problems, f"{' extends '.join([*names, parent])}: break the circle", "extends")
         elif parent in documents.models:
             names.append(parent)
             continue

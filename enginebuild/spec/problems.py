@@ -62,9 +62,7 @@ class Problems:
             trail.append(str(key))
         self._found[self.shown(file), line, f"{'.'.join(trail)}: {message}" if trail else message] = None
 
-    def add_invalid(
-        self, file: str, document: Any, schema: type[BaseModel], invalid: ValidationError
-    ) -> None:
+    def add_invalid(self, file: str, document: Any, schema: type[BaseModel], invalid: ValidationError) -> None:
         for error in invalid.errors(include_url=False):
             self.add(file, document, error["loc"], _describe(error, schema))
 
@@ -85,15 +83,9 @@ def _describe(error: Any, schema: type[BaseModel]) -> str:
     if kind == "literal_error":
         choices = [word.strip("'") for word in error["ctx"]["expected"].replace(" or ", ", ").split(", ")]
         close = suggestion(str(given), choices)
-        return f"{str(given)!r} is not one of {', '.join(choices)}" + (
-            f"; {close}" if close.endswith("?") else ""
-        )
+        return f"{str(given)!r} is not one of {', '.join(choices)}" + (f"; {close}" if close.endswith("?") else "")
     if kind in _EXPECTED:
-        found = (
-            repr(str(given))
-            if isinstance(given, str)
-            else {dict: "a mapping", list: "a list"}.get(type(given))
-        )
+        found = repr(str(given)) if isinstance(given, str) else {dict: "a mapping", list: "a list"}.get(type(given))
         return f"expected {_EXPECTED[kind]}, found {found or 'nothing'}"
     if kind == "too_short" and not given:
         return "name at least one, or remove the key"
@@ -109,11 +101,7 @@ def _section_at(section: type[BaseModel], keys: Sequence[Any]) -> type[BaseModel
     remaining = list(keys)
     while remaining:
         kinds = [_fields(section)[remaining.pop(0)].annotation]
-        while not (
-            isinstance(kinds[-1], type)
-            and not typing.get_args(kinds[-1])
-            and issubclass(kinds[-1], BaseModel)
-        ):
+        while not (isinstance(kinds[-1], type) and not typing.get_args(kinds[-1]) and issubclass(kinds[-1], BaseModel)):
             kind = kinds.pop()
             if typing.get_origin(kind) is dict:
                 remaining.pop(0)  # a name that the user chose

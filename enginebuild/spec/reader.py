@@ -159,9 +159,7 @@ class _Builder:
                 self.problems.append(f"{where}: a key must be a word; quote one that has brackets or braces")
             elif (key := self._text(key_node)) in own:
                 first = next(k for k in own if k == key)
-                self.problems.append(
-                    f"{where}: duplicate key {key!r}, first on line {first.line}: remove one"
-                )
+                self.problems.append(f"{where}: duplicate key {key!r}, first on line {first.line}: remove one")
             else:
                 own[key] = value
         return {**inherited, **own}

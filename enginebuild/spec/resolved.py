@@ -67,6 +67,21 @@ class Model:
     def precisions(self) -> list[str]:
         return list(dict.fromkeys(p for build in self.builds.values() for p in build.precisions))
 
+    @property
+    def ranges(self) -> dict[str, list[list[int]]]:
+        """Each dimension's min, opt and max in each profile of each target."""
+        found: dict[str, list[list[int]]] = {}
+        for profile in (profile for build in self.builds.values() for profile in build.profiles.values()):
+            for dim, sizes in profile.items():
+                found.setdefault(dim, []).append(sizes)
+        return found
+
+    @property
+    def fixed(self) -> dict[str, int]:
+        """The dimensions that every profile fixes to one number."""
+        every = {dim: {size for sizes in ranges for size in sizes} for dim, ranges in self.ranges.items()}
+        return {dim: min(sizes) for dim, sizes in every.items() if len(sizes) == 1}
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -84,9 +99,7 @@ class Spec:
     def from_json(cls, path: Path, value: Json) -> "Spec":
         targets = {name: Target(name, **target) for name, target in value["targets"].items()}
         models = {
-            name: Model(
-                name, **{**model, "builds": {t: Build(**build) for t, build in model["builds"].items()}}
-            )
+            name: Model(name, **{**model, "builds": {t: Build(**build) for t, build in model["builds"].items()}})
             for name, model in value["models"].items()
         }
         return cls(path, path.parent / value["output"], value["remote"], targets, models)

@@ -28,9 +28,7 @@ def check_model(model: Json, layers: Layers) -> None:
             layers.complain(key, "this is for PyTorch models; use `graph` to change an ONNX file")
     if _describes_inputs(model):
         if not model["inputs"]:
-            layers.complain(
-                "inputs", "add `inputs`, such as {x: {dtype: float32, shape: [batch, 3, 224, 224]}}"
-            )
+            layers.complain("inputs", "add `inputs`, such as {x: {dtype: float32, shape: [batch, 3, 224, 224]}}")
         for name, described in model["inputs"].items():
             described.setdefault("dtype", "float32")
             if "shape" not in described:
@@ -59,9 +57,7 @@ def check_build(model: Json, build: Json, target: schema.Target, layers: Layers,
 
 
 def _check_profiles(model: Json, build: Json, layers: Layers) -> None:
-    shaped = {
-        name: [*each.get("shape", []), *each.get("values", [])] for name, each in model["inputs"].items()
-    }
+    shaped = {name: [*each.get("shape", []), *each.get("values", [])] for name, each in model["inputs"].items()}
     dims = shapes.names(dim for shape in shaped.values() for dim in shape)
     if dims and not build["profiles"]:
         ranges = ", ".join(f"{dim}: [1, 4, 8]" for dim in dims)
@@ -70,9 +66,7 @@ def _check_profiles(model: Json, build: Json, layers: Layers) -> None:
     for name, profile in build["profiles"].items():
         if _describes_inputs(model) and not build["shared_profiles"]:
             for dim in set(profile) - set(dims):
-                layers.complain(
-                    "profiles", f"no input has this dimension; {suggestion(dim, dims)}", name, dim
-                )
+                layers.complain("profiles", f"no input has this dimension; {suggestion(dim, dims)}", name, dim)
         if missing := [dim for dim in dims if dim not in profile]:
             fix = f"add `{missing[0]}: [min, opt, max]`"
             layers.complain("profiles", f"the dimension {missing[0]!r} has no range here: {fix}", name)
@@ -80,9 +74,7 @@ def _check_profiles(model: Json, build: Json, layers: Layers) -> None:
         for tensor, shape in shaped.items():
             low, best, high = shapes.corners(shape, profile)
             if not all(0 <= a <= b <= c for a, b, c in zip(low, best, high, strict=True)):
-                message = (
-                    f"this gives {tensor!r} the shapes {low}, {best}, {high}, which must rise from 0 or more"
-                )
+                message = f"this gives {tensor!r} the shapes {low}, {best}, {high}, which must rise from 0 or more"
                 layers.complain("profiles", message, name)
 
 
@@ -111,6 +103,4 @@ def check_whole(models: dict[str, Json], documents: Documents) -> None:
                 message = f"{first!r} has this name in Triton too: set another `triton.name`"
                 documents.models[name].complain(documents.problems, message, "triton")
     if served and (clash := next((name for name in models if name.lower() == "triton"), None)):
-        documents.models[clash].complain(
-            documents.problems, "the Triton repository has this folder: rename it"
-        )
+        documents.models[clash].complain(documents.problems, "the Triton repository has this folder: rename it")

@@ -11,26 +11,12 @@ from enginebuild.spec.graph import GraphEdits
 from enginebuild.spec.options import Options
 from enginebuild.spec.reader import resolved
 from enginebuild.spec.sources import Call, Export, File, Hub, Torch
-from enginebuild.spec.values import (
-    Duration,
-    Free,
-    Many,
-    Name,
-    Path,
-    Precision,
-    Reference,
-    Section,
-    Short,
-    listed,
-    path,
-)
+from enginebuild.spec.values import Duration, Free, Many, Name, Path, Precision, Reference, Section, Short, listed, path
 
 
 def _format(value: Any) -> int:
     if resolved(value) not in (1, "1"):
-        raise ValueError(
-            f"this release reads format 1, not {value}: write `version: 1`, or upgrade enginebuild"
-        )
+        raise ValueError(f"this release reads format 1, not {value}: write `version: 1`, or upgrade enginebuild")
     return 1
 
 
@@ -116,9 +102,9 @@ class Target(PerTarget):
 
     builder: Annotated[Literal["tensorrt", "tensorrt-rtx", "auto"], BeforeValidator(_builder)]
     """`auto` is `tensorrt` where that is installed and there is a GPU, else `tensorrt-rtx`."""
-    version: (
-        Annotated[str, Field(pattern=r"^\d+(\.\w+)*$"), WithJsonSchema({"type": ["string", "number"]})] | None
-    ) = None
+    version: Annotated[str, Field(pattern=r"^\d+(\.\w+)*$"), WithJsonSchema({"type": ["string", "number"]})] | None = (
+        None
+    )
     """The builder's version must start with this: `"11.4"`."""
     gpu: Many[Annotated[str, BeforeValidator(_gpu), WithJsonSchema({"type": ["string", "number"]})]] = []
     """`sm89`, a list of those (RTX), words of a GPU's name, or `local`. Default: portable (RTX), or local."""
@@ -130,9 +116,7 @@ class Target(PerTarget):
     @model_validator(mode="after")
     def _gpus_fit_builder(self) -> "Target":
         if len(self.gpu) > 1 and (self.builder != "tensorrt-rtx" or not all(g[:2] == "sm" for g in self.gpu)):
-            raise ValueError(
-                "only tensorrt-rtx takes a list of GPUs, each like sm89; or write a target for each"
-            )
+            raise ValueError("only tensorrt-rtx takes a list of GPUs, each like sm89; or write a target for each")
         return self
 
 
@@ -178,9 +162,7 @@ class Model(PerTarget):
     """The error allowed, by precision and then by output: `{int8: 0.1}`, `{int8: {boxes: 0.02}}`."""
     compare: Reference | None = None
     """Your own error measure: a function of (expected, actual) that returns a number, or numbers by name."""
-    targets: Annotated[
-        dict[Name, PerTarget], Short(_named, {"type": ["array", "string"]}), Field(min_length=1)
-    ] = {}
+    targets: Annotated[dict[Name, PerTarget], Short(_named, {"type": ["array", "string"]}), Field(min_length=1)] = {}
     """Which targets to build for; the default is all. As a mapping, with settings for each."""
     deps: Many[Path] = []
     """Files, folders or globs that the model depends on in a way that can't be discovered."""

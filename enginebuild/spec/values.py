@@ -37,9 +37,7 @@ class Section(BaseModel):
         if not isinstance(value, dict):
             return {} if value is None else value
         known = {info.alias or name for name, info in cls.model_fields.items()}
-        return {
-            k: v for k, v in value.items() if not k.startswith("x-") and (v is not None or k not in known)
-        }
+        return {k: v for k, v in value.items() if not k.startswith("x-") and (v is not None or k not in known)}
 
     def settings(self) -> dict[str, Any]:
         """The keys that differ from their defaults, as JSON. A new key thus changes no existing step's key."""
@@ -143,9 +141,7 @@ def listed(value: Any) -> Any:
 
 
 _Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8", "int4"]
-_DType = Literal[
-    "float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"
-]
+_DType = Literal["float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"]
 _NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
 
 Precision = Annotated[_Precision, _spelt(_Precision)]

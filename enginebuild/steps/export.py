@@ -80,18 +80,14 @@ def _explain(error: Exception, chosen: str, tracing: Tracing, job: Job) -> str:
     summary = re.sub(r"\x1b\[[0-9;]*m", "", f"{type(cause).__name__}: {cause}").strip()
     lines = [f"the {chosen} exporter failed. {summary[:1500]}"]
     if re.search(r"speciali[sz]ed|static shape", summary):
-        lines.append(
-            "The model's code fixes a dimension that the spec names: give it a number, or mend the code."
-        )
+        lines.append("The model's code fixes a dimension that the spec names: give it a number, or mend the code.")
     frames = traceback.extract_tb(cause.__traceback__)
     own = [
         frame
         for frame in frames
         if Path(frame.filename).is_relative_to(Path.cwd()) and "site-packages" not in frame.filename
     ]
-    lines.append(
-        f"Traceback (the model's own frames):\n{''.join(traceback.format_list(own)).rstrip()}" if own else ""
-    )
+    lines.append(f"Traceback (the model's own frames):\n{''.join(traceback.format_list(own)).rstrip()}" if own else "")
     other = next(name for name in _EXPORTERS if name != chosen)
     job.phase(f"the {chosen} exporter failed; trying {other}")
     try:

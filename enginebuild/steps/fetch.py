@@ -34,17 +34,11 @@ def _commit(repo: str, revision: str, job: Job) -> str:
         return str(huggingface_hub.HfApi().repo_info(repo, revision=revision, timeout=30).sha)
     except Exception as error:
         cause = urls.scrubbed(str(error).strip().splitlines()[0] if str(error) else type(error).__name__)
-    downloaded = Path(
-        huggingface_hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "refs", revision
-    )
+    downloaded = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "refs", revision)
     if not downloaded.is_file():
         advice = "Check `repo` and `revision`; a private or gated model needs `hf auth login`"
-        raise StepError(
-            f"{repo} is no folder here, and the hub can't resolve {repo}@{revision}: {cause}\n{advice}"
-        )
-    job.warn(
-        f"the hub can't be asked ({cause}), so {repo}@{revision} is pinned to the commit downloaded earlier"
-    )
+        raise StepError(f"{repo} is no folder here, and the hub can't resolve {repo}@{revision}: {cause}\n{advice}")
+    job.warn(f"the hub can't be asked ({cause}), so {repo}@{revision} is pinned to the commit downloaded earlier")
     return downloaded.read_text().strip()
 
 
@@ -71,13 +65,8 @@ def _side_files(path: Path) -> list[str]:
     except DecodeError:
         return []  # the prepare step says what the file is instead
     names = {
-        entry.value
-        for weight in model.graph.initializer
-        for entry in weight.external_data
-        if entry.key == "location"
+        entry.value for weight in model.graph.initializer for entry in weight.external_data if entry.key == "location"
     }
     if odd := sorted(name for name in names if not is_plain_name(name) or name == path.name):
-        raise StepError(
-            f"the graph keeps weights in {odd[0]!r}, and only files right beside it can be fetched"
-        )
+        raise StepError(f"the graph keeps weights in {odd[0]!r}, and only files right beside it can be fetched")
     return sorted(names)

@@ -57,9 +57,7 @@ class Store:
     def log(self, key: str) -> Path:
         return self.folder / "logs" / f"{key}.log"
 
-    def lock(
-        self, name: str, waiting: Callable[[], None] = lambda: None
-    ) -> contextlib.AbstractContextManager[int]:
+    def lock(self, name: str, waiting: Callable[[], None] = lambda: None) -> contextlib.AbstractContextManager[int]:
         return files.first_free([self.folder / "locks" / name], waiting)
 
     def add(self, path: Path, digest: str | None = None) -> str:
@@ -95,13 +93,10 @@ class Store:
 
     def has(self, digest: str) -> bool:
         """Whether `need` is likely to succeed."""
-        if digest in self.lost:
-            return False
-        return (
-            self._has_spare(digest)
-            or self.blob(digest).exists()
-            or bool(self.remote and self.remote.has(digest))
-        )
+        return digest not in self.lost and (self.has_locally(digest) or bool(self.remote and self.remote.has(digest)))
+
+    def has_locally(self, digest: str) -> bool:
+        return self._has_spare(digest) or self.digests.of(self.blob(digest)) == digest
 
     def results(self, key: str) -> list[Result]:
         return [Result(**result) for result in self.record(key)["results"]]

@@ -50,7 +50,7 @@ class Shelf:
 
     @property
     def folder(self) -> Path:
-        return root(self.cache) / _slug(self.gpu) / _slug(f"{self.builder}-{self.version}-cuda{self.cuda}")
+        return root(self.cache) / slug(self.gpu) / slug(f"{self.builder}-{self.version}-cuda{self.cuda}")
 
     @property
     def label(self) -> dict[str, str]:
@@ -61,7 +61,7 @@ class Shelf:
         return self.folder / (f"tactics.{variant}.cache" if variant else "tactics.cache")
 
     def runtime(self, name: str) -> Path:
-        return self.folder / "runtime" / f"{_slug(name)}.cache"
+        return self.folder / "runtime" / f"{slug(name)}.cache"
 
     def latencies(self) -> dict[str, Any]:
         return {name: entry["value"] for name, entry in _read(self.folder / "latencies.json").items()}
@@ -128,13 +128,18 @@ def replace(path: Path, data: bytes) -> None:
     os.replace(partial, path)
 
 
+def incoming(path: Path) -> list[Path]:
+    """Other machines' timing caches, which a remote brought, and which the next build merges into `path`."""
+    return sorted(path.parent.glob(f"{path.name}.*.incoming"))
+
+
 def set_aside(path: Path) -> Path:
     """Move a file that TensorRT refused out of the way, and say where to."""
     return path.replace(path.with_name(f"{path.name}.refused"))
 
 
 def _durations(cache: Path, gpu_identity: str | None) -> Path:
-    return root(cache) / _slug(gpu_identity or "no GPU") / "durations.json"
+    return root(cache) / slug(gpu_identity or "no GPU") / "durations.json"
 
 
 def _record(path: Path, values: Mapping[str, Any]) -> None:
@@ -151,5 +156,5 @@ def _read(path: Path) -> dict[str, dict[str, Any]]:
         return {}
 
 
-def _slug(text: str) -> str:
+def slug(text: str) -> str:
     return re.sub(r"[^a-z0-9._]+", "-", text.lower()).strip("-.")

@@ -11,7 +11,7 @@ from enginebuild.errors import Unavailable
 T = TypeVar("T")
 Progress = Callable[[int, int], None]
 
-CONNECT_SECONDS, READ_SECONDS, TRIES = 5, 20, 3
+CONNECT_SECONDS, READ_SECONDS, TRIES = 5, 15, 3
 
 
 def connect(url: str) -> tuple[Any, str]:

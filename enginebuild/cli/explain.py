@@ -1,0 +1,26 @@
+"""`enginebuild explain`."""
+
+import argparse
+
+from enginebuild import build
+from enginebuild.cli import flags, summary, text
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    flags.add_scope(parser)
+    flags.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    with flags.session(args, dry_run=True) as session:
+        outcome = build.make(session)
+    if args.json:
+        text.print_json(outcome.to_json())
+        return 0
+    steps: dict[tuple[str, ...], list[str]] = {}
+    for report in outcome.having("stale", "failed"):
+        note = f" (to be restored from {report.source})" if report.source else ""
+        steps.setdefault((report.error,) if report.error else tuple(report.reasons), []).append(report.name.id + note)
+    groups = ["\n".join([*causes, *(f"  -> {step}" for step in affected)]) for causes, affected in steps.items()]
+    text.say("\n".join(groups) or summary.up_to_date(outcome))
+    return 0

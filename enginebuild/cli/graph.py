@@ -1,0 +1,43 @@
+"""`enginebuild graph`. Step ids hold only letters, digits, `_`, `-` and `:`, so quotes are all that they need."""
+
+import argparse
+
+from enginebuild import build, survey
+from enginebuild.cli import flags, text
+
+COLOURS = {"fresh": "#cfe9d4", "stale": "#fde7b0", "failed": "#f6c4c0", "skipped": "#e6e6e6"}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    flags.add_scope(parser)
+    parser.add_argument("--format", choices=["mermaid", "dot"], default="mermaid", help="default: mermaid")
+    parser.add_argument("--dot", dest="format", action="store_const", const="dot", help="short for --format dot")
+
+
+def run(args: argparse.Namespace) -> int:
+    with flags.session(args, dry_run=True) as session:
+        make = build.Make(session)
+        make.run()
+        nodes = survey.nodes(make)
+    text.say("\n".join(_dot(nodes) if args.format == "dot" else _mermaid(nodes)))
+    return 0
+
+
+def _mermaid(nodes: list[survey.Node]) -> list[str]:
+    numbers = {node.id: f"n{index}" for index, node in enumerate(nodes)}
+    return [
+        "flowchart LR",
+        *(f'  {numbers[node.id]}["{node.id}"]:::{node.status}' for node in nodes),
+        *(f"  {numbers[need]} --> {numbers[node.id]}" for node in nodes for need in node.needs),
+        *(f"  classDef {status} fill:{colour},color:#000" for status, colour in COLOURS.items()),
+    ]
+
+
+def _dot(nodes: list[survey.Node]) -> list[str]:
+    return [
+        "digraph build {",
+        "  rankdir=LR; node [shape=box, style=filled];",
+        *(f'  "{node.id}" [fillcolor="{COLOURS[node.status]}", tooltip="{node.status}"];' for node in nodes),
+        *(f'  "{need}" -> "{node.id}";' for node in nodes for need in node.needs),
+        "}",
+    ]

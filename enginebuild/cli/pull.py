@@ -1,0 +1,28 @@
+"""`enginebuild pull`. It needs the spec, the lock file and the remote, and neither torch nor TensorRT."""
+
+import argparse
+
+from enginebuild import locking
+from enginebuild.cli import flags, text
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    flags.add_goals(parser)
+    flags.add_remote(parser)
+    flags.add_json(parser)
+    parser.add_argument("--onnx", action="store_true", help="the ONNX files too")
+    parser.add_argument("--require-verified", action="store_true", help="refuse engines that were never run on a GPU")
+
+
+def run(args: argparse.Namespace) -> int:
+    with flags.session(args) as session:
+        session.connect()
+        kinds = ("engine", "package", *(["convert"] if args.onnx else []))
+        outcome = locking.restore(session, locking.wanted(session, kinds), partial=True)
+    if args.json:
+        text.print_json(outcome.to_json())
+    lines = [f"pulled {report.path}" for report in outcome.having("restored")]
+    text.say(
+        "\n".join(lines) or f"nothing to do: {text.counted(len(outcome.artifacts), 'artifact')} as pinned", args.json
+    )
+    return 0
