@@ -20,6 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_json(parser)
     flag = parser.add_argument
     flag("--seconds", type=_seconds, default=1.0, help="how long to time each profile (default: 1)")
+    flag("--specialise", action="store_true", help="time the kernels that RTX compiles for one exact shape")
     flag("--skip-unavailable", action="store_true", help="skip engines that this machine can't build")
 
 
@@ -29,8 +30,9 @@ def run(args: argparse.Namespace) -> int:
         if not session.machine.gpus:
             raise Unavailable("bench runs engines, so it needs an NVIDIA GPU, and none is visible")
         ok, made = make.run().ok, make.scheduler.values
+        params = {"seconds": args.seconds, "specialise": args.specialise}
         tasks = {
-            output.path: _task(output, made[output.task].built, args.seconds)
+            output.path: _task(output, made[output.task].built, params)
             for output in make.outputs
             if isinstance(output, Engine) and output.task in made
         }
@@ -49,13 +51,13 @@ def run(args: argparse.Namespace) -> int:
     return 0 if ok else 1
 
 
-def _task(engine: Engine, built: Built, seconds: float) -> Task:
+def _task(engine: Engine, built: Built, params: dict[str, Any]) -> Task:
     name = Name("bench", engine.name.model, engine.precision, engine.target)
-    return Task(name, (), partial(_recipe, engine, built, seconds))
+    return Task(name, (), partial(_recipe, engine, built, params))
 
 
-def _recipe(engine: Engine, built: Built, seconds: float) -> Recipe:
-    result = yield engine.run_step("bench", built, {}, params={"seconds": seconds}, cache="never")
+def _recipe(engine: Engine, built: Built, params: dict[str, Any]) -> Recipe:
+    result = yield engine.run_step("bench", built, {}, params=params, cache="never")
     return {**result.facts, "gpu": engine.builder.gpus[0].identity}
 
 

@@ -30,9 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
                 metavar="FILE",
                 help="in TensorRT's own format, as trtexec and Polygraphy use",
             )
-            flag(
-                "--hardware-compatibility", choices=_LEVELS, dest="variant", help="of builds with that option"
-            )
+            flag("--hardware-compatibility", choices=_LEVELS, dest="variant", help="of builds with that option")
         if name == "import":
             flag("--python", help="the interpreter that has TensorRT (default: this one)")
         else:
@@ -57,19 +55,14 @@ def _list(args: argparse.Namespace) -> None:
             each["gpu"],
             f"{each['builder']} {each['version']}",
             each["cuda"],
-            *(
-                text.size(each[key]) if each[key] else "-"
-                for key in ("timing_cache_size", "runtime_cache_size")
-            ),
+            *(text.size(each[key]) if each[key] else "-" for key in ("timing_cache_size", "runtime_cache_size")),
             str(len(each["latencies"])),
             str(len(each["durations"])),
         ]
         for each in found
     ]
     header = ["gpu", "builder", "cuda", "timing cache", "runtime caches", "engines timed", "steps timed"]
-    text.say(
-        text.table(header, rows) if rows else "no timing data for any GPU" + " that matches" * _narrowed(args)
-    )
+    text.say(text.table(header, rows) if rows else "no timing data for any GPU" + " that matches" * _narrowed(args))
 
 
 def _export(args: argparse.Namespace) -> None:

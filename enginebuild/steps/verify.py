@@ -1,11 +1,12 @@
 """Run an engine on the GPU, against the source model's outputs. Built does not mean right.
 
-RTX starts on kernels that take any shape, and swaps in ones compiled for each shape that it meets. A user
-gets both, so both are run.
+What is judged is what `load_engine` runs. For RTX that is its general kernels; other runtimes also get ones
+specialised to each shape (see trt/session.py), so those are run too, and a fault in them is a warning.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from enginebuild.trt.trial import Elsewhere, Trial, start
 
 KERNELS = "runtime.cache"
 _TIMING_SECONDS = 0.1
+_NOISE = 0.005
 
 
 def run(job: Job) -> Facts:
@@ -33,31 +35,41 @@ def run(job: Job) -> Facts:
 
 
 def _verify(job: Job, trial: Trial) -> Facts:
-    measurements, count = Measurements(), 0
-
-    def count_in(results: Iterator[tuple[Case, Arrays]]) -> None:
-        nonlocal count
-        for case, outputs in results:
-            if job.params.get("keep_outputs"):  # the user's measure may import torch, so it runs elsewhere
-                cases.write(replace(case, inputs={}), job.out, 2 * count)
-                cases.write(replace(case, inputs={}, outputs=outputs), job.out, 2 * count + 1)
-            else:
-                measurements.add(case, outputs)
-            count += 1
-
+    measured, keep = Measurements(), job.params.get("keep_outputs")
     with trial.session("NONE") as session:
-        count_in(_results(job, trial, session, "reference"))
-        count_in(_corners(job, trial, session))
-        if not trial.specialises:
-            latency = trial.latency(session, _TIMING_SECONDS)
-    if trial.specialises:
-        with trial.session("EAGER") as session:
-            count_in(_corners(job, trial, session))
-            latency = trial.latency(session, _TIMING_SECONDS)
-    if not count:
+        for case, outputs in chain(_results(job, trial, session, "reference"), _corners(job, trial, session)):
+            if keep:  # the user's measure may import torch, so it runs elsewhere
+                cases.write(replace(case, inputs={}), job.out, 2 * measured.cases)
+                cases.write(replace(case, inputs={}, outputs=outputs), job.out, 2 * measured.cases + 1)
+            measured.add(case, outputs)
+        latency = trial.latency(session, _TIMING_SECONDS)
+    if trial.specialises and not measured.problems and (fault := _specialised_fault(job, trial, measured)):
+        job.warn(
+            f"the kernels that {trial.plan.library} specialises to a shape are wrong on this GPU: {fault}. "
+            "load_engine leaves them off. In any other runtime, which has them on by default, set "
+            "DynamicShapesKernelSpecializationStrategy to NONE"
+        )
+    if not measured.cases:
         reason = "the engine runs and gives no NaN, but the source model can't be run to compare with"
         return {"unchecked": reason, "latency": latency}
-    return {**({} if job.params.get("keep_outputs") else measurements.facts()), "latency": latency}
+    return {**({} if keep else measured.facts()), "latency": latency}
+
+
+def _specialised_fault(job: Job, trial: Trial, general: Measurements) -> str | None:
+    """How specialised kernels do plainly worse than the general ones, if they do."""
+    measured = Measurements()
+    try:
+        with trial.session("EAGER") as session:
+            for case, outputs in _corners(job, trial, session):
+                measured.add(case, outputs)
+    except StepError as error:
+        return str(error)
+    worse = [
+        f"the error of {name!r} is {error:.3g} at {measured.worst[name]}, not {general.errors[name]:.2g}"
+        for name, error in measured.errors.items()
+        if error > 2 * general.errors[name] + _NOISE
+    ]
+    return next(iter(measured.problems + worse), None)
 
 
 def _results(job: Job, trial: Trial, session: Session, source: str) -> Iterator[tuple[Case, Arrays]]:

@@ -52,8 +52,7 @@ class Refusal(StepError):
         self.log = log
         """The logger's errors and warnings."""
         parsed = [
-            f"parser, at {e['node']} [{e['operator']}]: " * bool(e["node"] or e["operator"])
-            + e["description"]
+            f"parser, at {e['node']} [{e['operator']}]: " * bool(e["node"] or e["operator"]) + e["description"]
             for e in errors
         ]
         super().__init__("\n  ".join([summary, *parsed, *log]))
@@ -189,9 +188,7 @@ def _prove(library: Library, data: Any, request: Request, warn: Say) -> None:
         runtime = trt.Runtime(library.logger)
         runtime.engine_host_code_allowed = True
         if runtime.deserialize_cuda_engine(data) is None:
-            raise StepError(
-                f"{unlisted}, and its engine does not load there: use `builder: tensorrt`{log.quoted()}"
-            )
+            raise StepError(f"{unlisted}, and its engine does not load there: use `builder: tensorrt`{log.quoted()}")
     warn(f"{unlisted}, but its engine loads there")
 
 

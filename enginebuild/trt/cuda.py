@@ -46,9 +46,7 @@ class Device:
         handle = _result(cuda.cuDeviceGet(index), "find the GPU")
         self.name: str = _result(cuda.cuDeviceGetName(128, handle), "name the GPU").split(b"\0")[0].decode()
         major, minor = (
-            _result(
-                cuda.cuDeviceGetAttribute(getattr(cuda.CUdevice_attribute, name), handle), "describe the GPU"
-            )
+            _result(cuda.cuDeviceGetAttribute(getattr(cuda.CUdevice_attribute, name), handle), "describe the GPU")
             for name in (_MAJOR, _MINOR)
         )
         self.sm: int = 10 * major + minor
@@ -73,9 +71,7 @@ class Device:
         _result(self._cuda.cuMemcpyHtoDAsync(address, host, size, stream), "copy an input to the GPU")
 
     def download(self, host: int, address: int, size: int, stream: int) -> None:
-        _result(
-            self._cuda.cuMemcpyDtoHAsync(host, address, size, stream), "run the engine and copy its output"
-        )
+        _result(self._cuda.cuMemcpyDtoHAsync(host, address, size, stream), "run the engine and copy its output")
 
     def new_stream(self) -> int:
         flags = int(self._cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)

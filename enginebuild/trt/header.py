@@ -48,6 +48,4 @@ def _kind(start: bytes) -> str:
         return "empty"
     if start[4:6] == b'{"':
         return "wrapped in another tool's JSON header, as Ultralytics' exports are"
-    return next(
-        (kind for mark, kind in _OTHERS.items() if start.startswith(mark)), "damaged, or something else"
-    )
+    return next((kind for mark, kind in _OTHERS.items() if start.startswith(mark)), "damaged, or something else")

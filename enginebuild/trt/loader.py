@@ -78,8 +78,7 @@ class Engine:
 
     def __repr__(self) -> str:
         inputs, outputs = (
-            ", ".join(f"{t.name}: {t.dtype}{list(t.shape)}" for t in end)
-            for end in (self.inputs, self.outputs)
+            ", ".join(f"{t.name}: {t.dtype}{list(t.shape)}" for t in end) for end in (self.inputs, self.outputs)
         )
         return f"<Engine {self._plan.path.name}: ({inputs}) -> ({outputs})>"
 
@@ -92,9 +91,7 @@ class Engine:
             return self._in_order((), {**args[0], **kwargs})
         rest = self._names[len(args) :]
         if len(args) > len(self._names) or kwargs.keys() != set(rest):
-            given = " and ".join(
-                [f"{len(args)} by position"] * bool(args) + [", ".join(kwargs)] * bool(kwargs)
-            )
+            given = " and ".join([f"{len(args)} by position"] * bool(args) + [", ".join(kwargs)] * bool(kwargs))
             raise InputError(
                 f"{self._plan.path.name} takes {', '.join(self._names)}; it was given {given or 'nothing'}"
             )
@@ -108,27 +105,25 @@ def load_engine(
     plugins: Iterable[str | os.PathLike[str]] = (),
     cache: str | os.PathLike[str] | None = None,
     host_code: bool = False,
+    specialise: bool = False,
 ) -> Engine:
     """Load a TensorRT or TensorRT-RTX engine, whoever built it.
 
-    device:    the GPU's index; by default the current one.
-    plugins:   plugin libraries to load first.
-    cache:     RTX's runtime cache; by default `path` + ".cache", if there is one.
-    host_code: allow an engine that holds code for the CPU, as version-compatible ones do.
+    device:     the GPU's index; by default the current one.
+    plugins:    plugin libraries to load first.
+    cache:      RTX's runtime cache; by default `path` + ".cache", if there is one.
+    host_code:  allow an engine that holds code for the CPU, as version-compatible ones do.
+    specialise: let RTX compile kernels for each exact shape, in the background. They may be faster, or wrong.
     """
     path = Path(path)
     entry = _manifest_entry(path)
-    libraries = (
-        [Path(plugins)] if isinstance(plugins, str | os.PathLike) else [Path(each) for each in plugins]
-    )
+    libraries = [Path(plugins)] if isinstance(plugins, str | os.PathLike) else [Path(each) for each in plugins]
     built_for = entry.get("gpu") and f"{entry['gpu']} (target {entry.get('target')})"
     plan = Plan(path, device, libraries, host_code, built_for, list(entry.get("profiles") or ()))
     kernels = Path(cache or f"{path}.cache")
-    session = Session(plan, kernels.read_bytes() if kernels.is_file() else None)
+    session = Session(plan, kernels.read_bytes() if kernels.is_file() else None, "LAZY" if specialise else "NONE")
     if kernels.is_file() and not session.warm:
-        warnings.warn(
-            f"{kernels} is not for this GPU and {plan.library}, so kernels were compiled anew", stacklevel=2
-        )
+        warnings.warn(f"{kernels} is not for this GPU and {plan.library}, so kernels were compiled anew", stacklevel=2)
     if entry.get("up_to_date") is False:
         warnings.warn(f"{path} is out of date: its last build failed", stacklevel=2)
     return Engine(session)

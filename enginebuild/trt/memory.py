@@ -58,9 +58,7 @@ def as_array(tensor: Tensor, value: Any) -> NDArray[Any]:
         except ValueError:
             plain = np.asarray(None)
         if plain.dtype.kind not in "biuf" or (wanted.kind in "biu" and (plain.astype(wanted) != plain).any()):
-            raise InputError(
-                f"{tensor.name!r} takes {tensor.dtype} values, which this {type(value).__name__} is not"
-            )
+            raise InputError(f"{tensor.name!r} takes {tensor.dtype} values, which this {type(value).__name__} is not")
         value = plain.astype(wanted)
     array = np.asarray(value, order="C")
     if array.dtype != wanted:
@@ -107,9 +105,7 @@ class Arrays:
                 continue
             arrays[tensor.name] = array = np.empty(shape, numpy_type(tensor.dtype))
             if array.nbytes:
-                self._device.download(
-                    array.ctypes.data, self._buffers[tensor.name][0], array.nbytes, self.stream
-                )
+                self._device.download(array.ctypes.data, self._buffers[tensor.name][0], array.nbytes, self.stream)
         self._device.wait(self.stream)
         return arrays
 
@@ -170,9 +166,7 @@ class Tensors:
 
     def reserve(self, tensor: Tensor, shape: Shape) -> int:
         where = "cpu" if tensor.on_host else self._device
-        self._held[tensor.name] = value = self._torch.empty(
-            shape, dtype=self._types[tensor.name], device=where
-        )
+        self._held[tensor.name] = value = self._torch.empty(shape, dtype=self._types[tensor.name], device=where)
         return int(value.data_ptr() or self._spare.data_ptr())
 
     def take(self, tensors: list[Tensor], shapes: list[Shape]) -> dict[str, Any]:

@@ -48,9 +48,7 @@ def apply(library: Library, config: Any, options: Mapping[str, Any]) -> None:
         config.builder_optimization_level = options["level"]
     if level := options.get("hardware_compatibility"):
         levels = trt.HardwareCompatibilityLevel
-        config.hardware_compatibility_level = _member(
-            library, levels, level.upper(), "hardware_compatibility"
-        )
+        config.hardware_compatibility_level = _member(library, levels, level.upper(), "hardware_compatibility")
     for key, name in SWITCHES.items():
         if key in options:
             _switch(library, config, name, key, on=options[key])

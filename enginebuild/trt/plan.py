@@ -40,10 +40,7 @@ class Range:
         return len(sizes) == len(self.min) and all(low <= size <= high for low, size, high in triples)
 
     def __str__(self) -> str:
-        sizes = (
-            str(low) if low == high else f"{low}..{high}"
-            for low, high in zip(self.min, self.max, strict=True)
-        )
+        sizes = (str(low) if low == high else f"{low}..{high}" for low, high in zip(self.min, self.max, strict=True))
         return f"[{', '.join(sizes)}]"
 
 
@@ -70,9 +67,7 @@ class Plan:
             self.inputs, self.outputs = self._tensors("INPUT"), self._tensors("OUTPUT")
             count = self.engine.num_optimization_profiles
             self.profiles = [tuple(self._range(t, index) for t in self.inputs) for index in range(count)]
-        self.profile_names = (
-            list(profile_names) if len(profile_names) == count else list(map(str, range(count)))
-        )
+        self.profile_names = list(profile_names) if len(profile_names) == count else list(map(str, range(count)))
 
     def fitting(self, sizes: Sequence[Shape]) -> list[int]:
         """The profiles that take inputs of these shapes (values, for those that decide shapes)."""
@@ -90,9 +85,7 @@ class Plan:
             f"\n  profile {name}: {self.describe(ranges)}"
             for name, ranges in zip(self.profile_names, self.profiles, strict=True)
         ]
-        raise InputError(
-            f"{self.path.name} can't take {self.describe(map(list, sizes))}. It takes{''.join(offers)}"
-        )
+        raise InputError(f"{self.path.name} can't take {self.describe(map(list, sizes))}. It takes{''.join(offers)}")
 
     def describe(self, sizes: Iterable[object]) -> str:
         pairs = zip(self.inputs, sizes, strict=True)
@@ -133,9 +126,7 @@ class Plan:
         if "host code" in said or "hostcode" in said or "lean runtime" in said:
             return "it holds CPU code, as version-compatible engines do. If you trust it, pass host_code=True"
         if (self._header.version or "").split(".")[:3] != self.library.version.split(".")[:3]:
-            return (
-                f"it was built by {self._builder}, and this is {self.library}. Use the same version for both"
-            )
+            return f"it was built by {self._builder}, and this is {self.library}. Use the same version for both"
         if "plugin" in said:
             return "it needs a plugin that is not loaded. Name the library in `plugins`"
         if "out of memory" in said or "outofmemory" in said:
@@ -155,9 +146,7 @@ class Plan:
         engine = self.engine
         layout, dtype = engine.get_tensor_format(name, 0).name, dtype_name(engine.get_tensor_dtype(name))
         if layout != "LINEAR" or dtype in ("int4", "fp4", "e8m0"):
-            raise LoadError(
-                f"{self.path} holds {name!r} as {dtype} in the {layout} layout, which no array has"
-            )
+            raise LoadError(f"{self.path} holds {name!r} as {dtype} in the {layout} layout, which no array has")
         return Tensor(
             name,
             dtype,

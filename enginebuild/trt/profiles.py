@@ -23,9 +23,7 @@ def bounds(dims: Sequence[shapes.Dim], profile: Profile) -> list[list[int]]:
     return [[at(dim, corner) for dim in dims] for corner in range(3)]
 
 
-def add(
-    builder: Any, config: Any, network: Any, profiles: Sequence[Profile], dims: Shapes, values: Shapes
-) -> None:
+def add(builder: Any, config: Any, network: Any, profiles: Sequence[Profile], dims: Shapes, values: Shapes) -> None:
     """Add `profiles` in order. `values` holds what the inputs that are shape tensors contain."""
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     varying = [tensor for tensor in inputs if tensor.is_shape_tensor or -1 in tuple(tensor.shape)]
@@ -40,9 +38,7 @@ def add(
                     low, usual, high = bounds(values[tensor.name], ranges)
                     profile.set_shape_input(tensor.name, low, usual, high)
             except (ValueError, RuntimeError) as error:
-                raise StepError(
-                    f"TensorRT refused the range {low} to {high} of {tensor.name!r}: {error}"
-                ) from None
+                raise StepError(f"TensorRT refused the range {low} to {high} of {tensor.name!r}: {error}") from None
         config.add_optimization_profile(profile)
 
 

@@ -15,11 +15,15 @@ from enginebuild.trt.memory import Arrays, Memory, as_array, numpy_type
 from enginebuild.trt.plan import Plan, Shape, Tensor
 
 Specialise = Literal["LAZY", "EAGER", "NONE"]
-"""When RTX compiles kernels for one exact shape: in the background, before the first run, or never."""
+"""When RTX compiles kernels for one exact shape: in the background, before the first run, or never.
+
+RTX's own default is LAZY, and ours NONE: once RTX 1.4 on Hopper has specialised for a dimension of 1, it gives
+wrong outputs at other sizes, and says nothing.
+"""
 
 
 class Session:
-    def __init__(self, plan: Plan, kernels: bytes | None = None, specialise: Specialise = "LAZY") -> None:
+    def __init__(self, plan: Plan, kernels: bytes | None = None, specialise: Specialise = "NONE") -> None:
         """`kernels` is an RTX runtime cache. If it is another GPU's or version's, `warm` is left false."""
         self.plan, self.warm = plan, False
         self._lock = threading.Lock()
@@ -73,9 +77,7 @@ class Session:
         context = self._context
         if not context.execute_async_v3(self._stream):
             cause = self._allocator.failure or "TensorRT refused to launch it"
-            raise StepError(
-                f"{self.plan.path.name} failed to run: {cause}{self.plan.library.latest.quoted()}"
-            )
+            raise StepError(f"{self.plan.path.name} failed to run: {cause}{self.plan.library.latest.quoted()}")
 
     def kernels(self) -> bytes | None:
         """RTX's runtime cache as it is now."""
@@ -116,17 +118,13 @@ class Session:
                 raise StepError(f"TensorRT can't select profile {plan.profile_names[index]}{log.quoted()}")
             for tensor, size in zip(plan.inputs, sizes, strict=True):
                 if not tensor.decides_shapes and not context.set_input_shape(tensor.name, size):
-                    raise InputError(
-                        f"TensorRT refused the shape {list(size)} of {tensor.name!r}{log.quoted()}"
-                    )
+                    raise InputError(f"TensorRT refused the shape {list(size)} of {tensor.name!r}{log.quoted()}")
 
     def _point(self, name: str, address: int) -> None:
         if self._addresses.get(name) != address:
             context = self._context
             if not context.set_tensor_address(name, address):
-                raise InputError(
-                    f"TensorRT refused the memory of {name!r}{self.plan.library.latest.quoted()}"
-                )
+                raise InputError(f"TensorRT refused the memory of {name!r}{self.plan.library.latest.quoted()}")
             self._addresses[name] = address
 
     def _infer(self, sizes: Sequence[Shape]) -> None:
@@ -181,9 +179,7 @@ def _allocator(trt: Any) -> Any:
                 self.failure = error
                 return 0
 
-        def reallocate_output_async(
-            self, name: str, memory: int, size: int, alignment: int, stream: int
-        ) -> int:
+        def reallocate_output_async(self, name: str, memory: int, size: int, alignment: int, stream: int) -> int:
             return self.reallocate_output(name, memory, size, alignment)
 
         def notify_shape(self, name: str, shape: Any) -> None:

@@ -46,9 +46,7 @@ def absorb(data: bytes, shelf: timing.Shelf, variant: str | None, warn: Say) -> 
         try:
             builder = trt.Builder(library.logger)
         except TypeError:
-            raise Unavailable(
-                f"{library} can't start: it needs an NVIDIA GPU and driver{log.quoted()}"
-            ) from None
+            raise Unavailable(f"{library} can't start: it needs an NVIDIA GPU and driver{log.quoted()}") from None
         config = builder.create_builder_config()
         if variant:
             config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.__members__[variant.upper()]
@@ -61,9 +59,7 @@ def absorb(data: bytes, shelf: timing.Shelf, variant: str | None, warn: Say) -> 
 
 def _attach(config: Any, data: bytes) -> Any:
     timings = config.create_timing_cache(data)
-    return (
-        timings if timings is not None and config.set_timing_cache(timings, ignore_mismatch=False) else None
-    )
+    return timings if timings is not None and config.set_timing_cache(timings, ignore_mismatch=False) else None
 
 
 def _attach_pinned(library: Library, config: Any, path: Path) -> Any:

@@ -32,7 +32,7 @@ class Trial:
         self.profiles: list[dict[str, list[int]]] = job.params.get("profiles") or [{}]
         self.names: list[str] = job.context.get("profile_names") or plan.profile_names
         self.kernels: bytes | None = None
-        """RTX's runtime cache, with all that has been compiled so far."""
+        """RTX's runtime cache, with the general kernels compiled so far and no specialised ones."""
         self._shelf = None
         if job.context.get("cache") and job.context.get("gpu"):
             cache, gpu = Path(job.context["cache"]), Gpu(**job.context["gpu"])
@@ -55,15 +55,14 @@ class Trial:
             if self.kernels and not session.warm:
                 self.job.warn(f"{self.plan.library} refused its runtime cache, so kernels are compiled anew")
             yield session
-            self.kernels = session.kernels()
+            if specialise == "NONE":
+                self.kernels = session.kernels()
 
     def values(self, arrays: Arrays) -> list[Any]:
         """`arrays` as the engine takes them: `convert.io` or TensorRT may have changed their types."""
         if missing := [tensor.name for tensor in self.plan.inputs if tensor.name not in arrays]:
             raise StepError(f"the engine takes {', '.join(missing)}, which the source model does not")
-        return [
-            arrays[tensor.name].astype(cases.dtype(tensor.dtype), copy=False) for tensor in self.plan.inputs
-        ]
+        return [arrays[tensor.name].astype(cases.dtype(tensor.dtype), copy=False) for tensor in self.plan.inputs]
 
     def run(self, session: Session, label: str, arrays: Arrays) -> Iterator[tuple[str, Arrays]]:
         """The outputs in every profile that fits, since each has kernels of its own."""
@@ -94,7 +93,7 @@ class Trial:
                 }
             except InputError as error:
                 raise StepError(f"the engine can't run at {inputs.label(sizes)}: {error}") from None
-        if self._shelf:
+        if self._shelf and not self.job.params.get("specialise"):
             engine = ":".join(filter(None, map(self.job.context.get, ("model", "precision", "target"))))
             self._shelf.record_latency(engine, found)
         return found
@@ -140,7 +139,5 @@ def _excused(job: Job) -> Iterator[None]:
         if library.name == RTX and gpu and gpu["sm"] not in library.capabilities:
             raise Elsewhere(f"{library} does not support the {gpu['name']}") from None
         if job.params.get("foreign"):
-            raise Elsewhere(
-                f"it does not load on the {gpu.get('name', 'GPU')}, which is not its target"
-            ) from None
+            raise Elsewhere(f"it does not load on the {gpu.get('name', 'GPU')}, which is not its target") from None
         raise LoadError(str(error).replace(str(job.inputs["engine"] / ENGINE), "the engine")) from None

@@ -64,7 +64,7 @@ def test_an_engine_built_without_a_gpu_is_verified_later_and_loads(project, buil
     assert not project.manifest[ENGINE]["verified"]
     later = project.make()
     assert VERIFY in later.built
-    assert later.steps["engine:m:fp32:default"]["status"] == "fresh"
+    assert "engine:m:fp32:default" not in later.built
     assert (project / f"build/{ENGINE}.cache").exists()
     engine = load_engine(project / "build" / ENGINE)
     assert list(engine.profiles) == ["small", "large"]

@@ -7,6 +7,8 @@ import pytest
 from enginebuild.errors import StepError
 from enginebuild.steps import compare
 from enginebuild.store import timing
+from enginebuild.trt import trial
+from enginebuild.trt.session import Session
 from tests.jobs import job
 from tests.trt.graphs import APPEND, EXPAND, LINEAR, STATIC, TWO
 
@@ -66,6 +68,26 @@ def test_a_fault_in_the_second_of_two_overlapping_profiles_is_found(faked, monke
     assert "profile large" in facts["worst"]["y"]
 
 
+def test_wrong_specialised_kernels_are_a_warning(faked, monkeypatch):
+    class Faulty(Session):
+        """A fake of what RTX 1.4 does on Hopper."""
+
+        def __init__(self, plan, kernels, specialise):
+            super().__init__(plan, kernels, specialise)
+            self.factor = 1 if specialise == "NONE" else factor
+
+        def run_arrays(self, values, profile):
+            return {name: self.factor * y for name, y in super().run_arrays(values, profile).items()}
+
+    monkeypatch.setattr(trial, "Session", Faulty)
+    monkeypatch.setattr(trial.Trial, "specialises", True)
+    for factor, count in ((1.001, 0), (1.03, 1)):
+        built = faked(LINEAR)
+        assert built.verify(corners=built.corners())[0]["errors"] == {"y": 0}, factor
+        assert len(built.warnings) == count
+    assert "specialises to a shape are wrong on this GPU: the error of 'y' is 0.03 at" in built.warnings[0]
+
+
 def test_only_a_sample_may_fit_no_profile(build):
     built = build(LINEAR)
     outside = built.reference({"batch": 9}, real=True)
@@ -100,9 +122,7 @@ def test_the_users_measure_runs_in_a_step_of_its_own(build, tmp_path):
     facts, kept = built.verify({"keep_outputs": True}, corners=built.corners(of=LINEAR))
     assert "errors" not in facts
     measure = tmp_path / "signs.py"
-    measure.write_text(
-        "def lowest(expected, actual): return {'e': -expected['y'].min(), 'a': -actual['y'].min()}"
-    )
+    measure.write_text("def lowest(expected, actual): return {'e': -expected['y'].min(), 'a': -actual['y'].min()}")
     errors = compare.run(job(tmp_path, {"compare": f"{measure}:lowest"}, outputs=kept))["errors"]
     assert errors["e"] <= 0 < errors["a"]
 
@@ -114,9 +134,7 @@ def test_latency_is_measured_at_each_opt_and_kept_for_the_gpu(build):
         "small": {"batch": 2},
         "large": {"batch": 8},
     }
-    assert all(
-        0 < found["median_ms"] <= found["p99_ms"] and found["memory"] > 0 for found in latency.values()
-    )
+    assert all(0 < found["median_ms"] <= found["p99_ms"] and found["memory"] > 0 for found in latency.values())
     [shelf] = timing.shelves(Path(built.context["cache"]))
     assert shelf.latencies() == {"m:fp32": latency}
 

@@ -35,9 +35,7 @@ def model(text):
 
 def expected(text, arrays):
     session = onnxruntime.InferenceSession(model(text).SerializeToString())
-    return dict(
-        zip([output.name for output in session.get_outputs()], session.run(None, arrays), strict=True)
-    )
+    return dict(zip([output.name for output in session.get_outputs()], session.run(None, arrays), strict=True))
 
 
 class Built:

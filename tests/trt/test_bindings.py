@@ -94,9 +94,7 @@ def binds(parameters, arguments, keywords):
     return (
         len(given) == len(arguments) + len(keywords)
         and set(given) <= {name for name, _, _ in parameters}
-        and all(
-            accepts(kind, given[name]) if name in given else default for name, kind, default in parameters
-        )
+        and all(accepts(kind, given[name]) if name in given else default for name, kind, default in parameters)
     )
 
 
@@ -116,9 +114,7 @@ def test_every_use_fits_the_real_bindings(api, calls):
 
 def test_enum_members_and_callbacks_exist(api):
     enums = [kind for kind in vars(fake).values() if isinstance(kind, enum.EnumMeta)]
-    assert [
-        f"{kind.__name__}.{m.name}" for kind in enums for m in kind if m.name not in api[kind.__name__]
-    ] == []
+    assert [f"{kind.__name__}.{m.name}" for kind in enums for m in kind if m.name not in api[kind.__name__]] == []
     assert set(options.SWITCHES.values()) <= set(api["BuilderFlag"])
     for owner, names in {
         "ILogger": ["log"],

@@ -42,9 +42,7 @@ def test_a_missing_or_truncated_engine(rtx):
 @pytest.mark.skipif(bool(find_spec("tensorrt")), reason="tensorrt is installed")
 def test_the_other_builders_engine(tmp_path):
     (tmp_path / "m.engine").write_bytes(b"ftrt" + bytes(20) + bytes([10, 3, 0, 26]))
-    with pytest.raises(
-        Error, match=r"built by tensorrt 10\.3\.0\.26, but tensorrt can't be imported.*pip install"
-    ):
+    with pytest.raises(Error, match=r"built by tensorrt 10\.3\.0\.26, but tensorrt can't be imported.*pip install"):
         load_engine(tmp_path / "m.engine")
 
 
@@ -57,6 +55,4 @@ def test_no_gpu(rtx):
 def test_the_loader_is_light():
     script = "import sys, enginebuild.trt.loader; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=REPO, text=True).split()
-    assert not {"torch", "onnx", "onnxruntime", "ml_dtypes", "pydantic", "rich", "yaml", "diskcache"} & set(
-        loaded
-    )
+    assert not {"torch", "onnx", "onnxruntime", "ml_dtypes", "pydantic", "rich", "yaml", "diskcache"} & set(loaded)

@@ -49,9 +49,7 @@ def test_switches(configure, key, flag, on):
 def test_flags_by_name_in_any_spelling_and_order(configure):
     trt, config = configure(flags="trt.BuilderFlag.strict_nans")
     assert config.get_flag(trt.BuilderFlag.STRICT_NANS)
-    assert (
-        Options(flags=["debug", "REFIT"]).settings() == Options(flags=["REFIT", "DEBUG", "refit"]).settings()
-    )
+    assert Options(flags=["debug", "REFIT"]).settings() == Options(flags=["REFIT", "DEBUG", "refit"]).settings()
 
 
 @pytest.mark.parametrize(
@@ -87,9 +85,7 @@ def plugin(folder, code):
 
 def test_a_plugin_library_is_loaded(rtx, tmp_path):
     mark = tmp_path / "loaded"
-    code = (
-        f'#include <stdio.h>\n__attribute__((constructor)) void f(void) {{ fclose(fopen("{mark}", "w")); }}'
-    )
+    code = f'#include <stdio.h>\n__attribute__((constructor)) void f(void) {{ fclose(fopen("{mark}", "w")); }}'
     rtx(LINEAR, options=plugin(tmp_path, code))
     assert mark.exists()
 

@@ -221,9 +221,7 @@ class Runtime(_Recorded):
         if facts.sm != nvml.current()[1]:
             return _log("ERROR", "The engine plan file is generated on an incompatible device")
         if "VERSION_COMPATIBLE" in facts.flags and not self.engine_host_code_allowed:
-            return _log(
-                "ERROR", "Cannot deserialize engine with lean runtime: getEngineHostCodeAllowed() is false"
-            )
+            return _log("ERROR", "Cannot deserialize engine with lean runtime: getEngineHostCodeAllowed() is false")
         return ICudaEngine(facts, network)
 
 
@@ -277,9 +275,7 @@ class IExecutionContext(_Recorded):
         for name, array in self._run().items():
             address = self._addresses[name]
             if self._late:
-                address = self._allocators[name].reallocate_output_async(
-                    name, 0, array.nbytes + 64, 256, stream
-                )
+                address = self._allocators[name].reallocate_output_async(name, 0, array.nbytes + 64, 256, stream)
                 self._allocators[name].notify_shape(name, array.shape)
             if self._fault in ("off", "nan") or (self._fault and self.active_optimization_profile):
                 array = array * array.dtype.type("nan" if self._fault == "nan" else 1.5)
@@ -292,9 +288,7 @@ class IExecutionContext(_Recorded):
 
         feed = {}
         for tensor in self._network._inputs:
-            array = np.empty(
-                self._shapes[tensor.name], onnx.helper.tensor_dtype_to_np_dtype(tensor.dtype.value)
-            )
+            array = np.empty(self._shapes[tensor.name], onnx.helper.tensor_dtype_to_np_dtype(tensor.dtype.value))
             ctypes.memmove(array.ctypes.data, self._addresses[tensor.name], array.nbytes)
             feed[tensor.name] = array
         return dict(zip([t.name for t in self._network._outputs], self._model.run(None, feed), strict=True))
