@@ -17,8 +17,8 @@ from enginebuild.trt.plan import Plan, Shape, Tensor
 Specialise = Literal["LAZY", "EAGER", "NONE"]
 """When RTX compiles kernels for one exact shape: in the background, before the first run, or never.
 
-RTX's own default is LAZY, and ours NONE: once RTX 1.4 on Hopper has specialised for a dimension of 1, it gives
-wrong outputs at other sizes, and says nothing.
+RTX's own default is LAZY, and ours NONE: with either other choice, RTX 1.4 on Hopper has silently given
+wrong outputs at other sizes after a run at size 1.
 """
 
 
