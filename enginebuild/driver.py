@@ -96,9 +96,7 @@ def _attributes(cuda: Any, device: int) -> Card:
     name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
     cuda.cuDeviceGetName(name, len(name), device)
     cuda.cuDeviceTotalMem_v2(ctypes.pointer(memory), device)
-    count, major, minor = (
-        _number(cuda.cuDeviceGetAttribute, a, device) for a in (_MULTIPROCESSORS, _MAJOR, _MINOR)
-    )
+    count, major, minor = (_number(cuda.cuDeviceGetAttribute, a, device) for a in (_MULTIPROCESSORS, _MAJOR, _MINOR))
     sm = 10 * major + minor
     return {
         "name": name.value.decode(),

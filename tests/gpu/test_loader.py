@@ -108,9 +108,7 @@ def test_another_version_is_named(faked):
     data = bytearray(path.read_bytes())
     data[25] = 99
     path.write_bytes(data)
-    with pytest.raises(
-        Error, match=r"will not load: it was built by tensorrt\S* \d+\.99\..*, and this is tensorrt"
-    ):
+    with pytest.raises(Error, match=r"will not load: it was built by tensorrt\S* \d+\.99\..*, and this is tensorrt"):
         load_engine(path)
 
 

@@ -54,9 +54,7 @@ def main(two_inputs, with_empty, with_size, data_dependent=None):
     work_is_on_the_current_stream(engine)
     a_wrong_type_gets_a_sentence(engine)
     assert torch.equal(load_engine(with_empty)(rows(0), rows(1))["all"], rows(1))
-    assert torch.equal(
-        load_engine(with_size)(rows(1), torch.tensor([3, 4]).cuda())["y"], -rows(1).expand(3, 4)
-    )
+    assert torch.equal(load_engine(with_size)(rows(1), torch.tensor([3, 4]).cuda())["y"], -rows(1).expand(3, 4))
     if data_dependent:
         x = torch.tensor([0.0, 1, 0, 2]).cuda()
         assert load_engine(data_dependent)(x)["where"].tolist() == [[1, 3]]

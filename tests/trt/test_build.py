@@ -98,6 +98,8 @@ def test_none_from_the_builder_is_explained_and_leaves_nothing_for_the_next_buil
     ids=["profile", "uint8", "passthrough"],
 )
 def test_a_broken_engine_is_an_error(rtx, text, ranges, fault):
+    if text == UINT8 and library.load(library.RTX).version.startswith("1.4."):
+        fault = "returned no engine"
     with pytest.raises(StepError, match=fault):
         rtx(text, [ranges])
 
