@@ -33,9 +33,7 @@ def write(case: Case, folder: Path, index: int) -> None:
     ends = {"inputs": case.inputs, "outputs": case.outputs}
     layout = {end: [[k, a.dtype.name, a.shape] for k, a in arrays.items()] for end, arrays in ends.items()}
     with (folder / f"{index:05d}.case").open("wb") as file:
-        file.write(
-            json.dumps({"version": 1, "label": case.label, "real": case.real, **layout}).encode() + b"\n"
-        )
+        file.write(json.dumps({"version": 1, "label": case.label, "real": case.real, **layout}).encode() + b"\n")
         for array in (*case.inputs.values(), *case.outputs.values()):
             file.write(array.tobytes())
 

@@ -37,9 +37,7 @@ def _generated(reference: str) -> Iterator[tuple[str, Any]]:
     source = usercode.load(reference)
     items = source() if callable(source) else source
     if isinstance(items, Mapping) or not isinstance(items, Iterable):
-        raise StepError(
-            f"{reference} gave a {type(items).__name__}: it must yield dicts of arrays, by input name"
-        )
+        raise StepError(f"{reference} gave a {type(items).__name__}: it must yield dicts of arrays, by input name")
     for number, item in enumerate(items, 1):
         yield f"sample {number} of {reference}", item
 
@@ -117,16 +115,13 @@ def _check_shapes(label: str, arrays: Arrays, inputs: Inputs) -> None:
     for described in inputs:
         wanted, got = described["shape"], list(arrays[described["name"]].shape)
         known = [shapes.substitute(dim, sizes) for dim in wanted]
-        if len(got) == len(wanted) and all(
-            isinstance(k, str) or k == g for k, g in zip(known, got, strict=True)
-        ):
+        if len(got) == len(wanted) and all(isinstance(k, str) or k == g for k, g in zip(known, got, strict=True)):
             continue
         hint = "; add the batch axis" if len(got) == len(wanted) - 1 else ""
         if len(got) == len(wanted) and known != wanted:
             hint = f", which is {known} here"
         raise StepError(
-            f"{label}: {described['name']!r} has shape {got}, "
-            f"but the model takes [{', '.join(map(str, wanted))}]{hint}"
+            f"{label}: {described['name']!r} has shape {got}, but the model takes [{', '.join(map(str, wanted))}]{hint}"
         )
 
 

@@ -24,6 +24,8 @@ Samples = Callable[[], Iterable[tuple[str, Arrays]]]
 
 PERCENTILE = 99.999
 _BINS = 1024
+_CHUNK = 1 << 15
+"""So many values at a time stay in the processor's cache."""
 
 
 class _Watch:
@@ -41,12 +43,12 @@ class _Watch:
     def measure(self, values: NDArray[Any]) -> None:
         rows = values.reshape(-1, len(self.peaks))
         self.rows += len(rows)
-        self.peaks = np.maximum(self.peaks, np.abs(rows).max(axis=0))
+        self.peaks = np.max([self.peaks, rows.max(axis=0), -rows.min(axis=0)], axis=0)
         if self.smoothable:
             self.squares += np.einsum("ij,ij->j", rows, rows)
 
     def smooth(self) -> None:
-        if self.smoothable:
+        if self.smoothable and self.rows >= smoothing.MIN_ROWS:
             self.smoothing = smoothing.factors(self.readers, self.peaks, self.squares / self.rows)
 
     @property
@@ -100,18 +102,19 @@ def _stream(run: Callable[[Arrays], Arrays], samples: Samples) -> Iterator[tuple
         while seen:
             name, values = seen.popitem()
             if not np.isfinite(values).all():
-                raise StepError(
-                    f"{label} gives NaN or inf in the tensor {name!r}, so it can't be calibrated on"
-                )
+                raise StepError(f"{label} gives NaN or inf in the tensor {name!r}, so it can't be calibrated on")
             if values.size:
                 yield name, values
 
 
 def _histogram(values: NDArray[Any], top: float) -> NDArray[Any]:
     """Counts of the magnitudes up to `top`. Zeros, of which a ReLU gives many, are exact at any scale."""
-    bins = np.minimum(np.abs(values.ravel()) * np.float32(_BINS / top), _BINS - 1).astype(np.intp)
-    counts = np.bincount(bins, minlength=_BINS)
-    counts[0] -= values.size - np.count_nonzero(values != 0)
+    counts, flat = np.zeros(_BINS, np.int64), values.ravel()
+    for start in range(0, flat.size, _CHUNK):
+        part = flat[start : start + _CHUNK]
+        bins = np.minimum(np.abs(part) * np.float32(_BINS / top), np.float32(_BINS - 1))
+        counts += np.bincount(bins.astype(np.int32), minlength=_BINS)
+        counts[0] -= np.count_nonzero(part == 0)
     return counts
 
 

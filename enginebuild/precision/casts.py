@@ -69,16 +69,13 @@ def retype_ends(graph: gs.Graph, io: Mapping[str, str]) -> None:
         matches = [name for name in floats if name == pattern or fnmatchcase(name, pattern)]
         if not matches:
             raise StepError(
-                f"convert.io: {pattern!r} matches no float input or output; "
-                f"they are {', '.join(floats) or 'none'}"
+                f"convert.io: {pattern!r} matches no float input or output; they are {', '.join(floats) or 'none'}"
             )
         wanted.update(dict.fromkeys(matches, files.element_type(cases.dtype(dtype))))
     for ends in (graph.inputs, graph.outputs):
         for index, inner in enumerate(ends):
             if wanted.get(inner.name, nodes.kind(inner)) != nodes.kind(inner):
-                ends[index] = outer = gs.Variable(
-                    inner.name, nodes.numpy_type(wanted[inner.name]), inner.shape
-                )
+                ends[index] = outer = gs.Variable(inner.name, nodes.numpy_type(wanted[inner.name]), inner.shape)
                 inner.name += "/inner"
                 (_enter if ends is graph.inputs else _leave)(graph, outer, inner)
     graph.cleanup()

@@ -24,9 +24,7 @@ _EXACT = nodes.MOVES | {"Abs", "Clip", "If", "Loop", "Max", "MaxPool", "Min", "N
 def runner(graph: gs.Graph, scratch: Path, rounded: Collection[int] = _HALVES) -> cpu.Runner:
     """Like `cpu.runner`, but uses `graph` up. Results of a type that is not in `rounded` stay exact."""
     nodes.normalise(graph)
-    types = {
-        tensor.name: nodes.numpy_type(nodes.kind(tensor)) for tensor in graph.outputs if nodes.kind(tensor)
-    }
+    types = {tensor.name: nodes.numpy_type(nodes.kind(tensor)) for tensor in graph.outputs if nodes.kind(tensor)}
     widen(graph, rounded)
     run = cpu.runner(graph, scratch)
 

@@ -56,10 +56,7 @@ def clamp_sentinels(graph: gs.Graph, element: int, spared: Set[str]) -> None:
             if node.op == "MatMul" or any(reader.name in spared for reader in (node, *tensor.outputs)):
                 continue
             values, limit = nodes.values(tensor), _SENTINELS[element]
-            if (
-                nodes.kind(tensor) == FP16
-                or -limit <= values.min(initial=0) <= values.max(initial=0) <= limit
-            ):
+            if nodes.kind(tensor) == FP16 or -limit <= values.min(initial=0) <= values.max(initial=0) <= limit:
                 continue
             sentinel = np.isfinite(values) & ((values <= -max(1e9, limit)) | (values >= 1e30))
             if sentinel.any():

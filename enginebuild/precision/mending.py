@@ -49,13 +49,9 @@ def _mend_floats(graph: gs.Graph, recipe: Recipe, judge: Judge) -> Recipe:
         return recipe
     exact = replace(recipe, precision="fp32", io={})
     if not judge.passes(exact):
-        raise StepError(
-            f"no choice of nodes can mend this, for even before conversion {judge.verdict(exact)}"
-        )
+        raise StepError(f"no choice of nodes can mend this, for even before conversion {judge.verdict(exact)}")
     base = recipe
-    for clamped in (
-        (True, False) if recipe.element == FP16 else ()
-    ):  # a clamped constant may have been no mask
+    for clamped in (True, False) if recipe.element == FP16 else ():  # a clamped constant may have been no mask
         base = replace(recipe, wide=_out_of_range(graph, recipe, judge, clamped))
         if judge.passes(base):
             return base

@@ -50,11 +50,7 @@ def normalise(graph: gs.Graph) -> None:
         if not node.name or node.name in taken:
             node.name = f"{node.name or node.op}_{index}"
         taken.add(node.name)
-        if (
-            node.op == "Constant"
-            and (values := _held(node)) is not None
-            and node.outputs[0] not in scope.outputs
-        ):
+        if node.op == "Constant" and (values := _held(node)) is not None and node.outputs[0] not in scope.outputs:
             tensor = node.outputs.pop()
             tensor.to_constant(values)
             tensor._export_dtype = None  # graphsurgeon forgets to set it
@@ -98,11 +94,7 @@ def like(tensor: gs.Tensor, suffix: str, element: int) -> gs.Variable:
 def free_ends(node: gs.Node, opset: int, element: int) -> tuple[list[int], list[int]] | None:
     """The indexes of the inputs and outputs that change if `node` computes in `element`; None if it can't."""
     schema = None if node.domain not in (None, "", "ai.onnx") else _schema(node.op, opset, element)
-    if (
-        schema is None
-        or any(node.subgraphs())
-        or any(t.name and not kind(t) for t in (*node.inputs, *node.outputs))
-    ):
+    if schema is None or any(node.subgraphs()) or any(t.name and not kind(t) for t in (*node.inputs, *node.outputs)):
         return None
     inputs, outputs = (
         [i for i, tensor in enumerate(tensors) if kind(tensor) in FLOATS and free[min(i, len(free) - 1)]]

@@ -20,9 +20,7 @@ from enginebuild.precision.nodes import FP32
 _Found = list[tuple[str, gs.Variable]]
 
 
-def runner(
-    graph: gs.Graph, names: Collection[str], scratch: Path, peaks: bool = False
-) -> Callable[[Arrays], Arrays]:
+def runner(graph: gs.Graph, names: Collection[str], scratch: Path, peaks: bool = False) -> Callable[[Arrays], Arrays]:
     """A function from inputs to the flat fp32 values of the named tensors of a normalised graph.
 
     With `peaks`, it gives only their largest finite magnitudes, so that every tensor can be watched at once.
@@ -85,9 +83,7 @@ class _Taps:
     def flat(self, tensor: gs.Tensor, scope: gs.Graph) -> gs.Variable:
         return self.add(scope, "Reshape", tensor, self.constant(np.array([-1], np.int64)))
 
-    def add(
-        self, scope: gs.Graph, op: str, *inputs: gs.Tensor, dtype: Any = None, **attrs: Any
-    ) -> gs.Variable:
+    def add(self, scope: gs.Graph, op: str, *inputs: gs.Tensor, dtype: Any = None, **attrs: Any) -> gs.Variable:
         output = self.variable(dtype)
         scope.nodes.append(gs.Node(op, output.name, attrs, list(inputs), [output]))
         return output

@@ -124,9 +124,7 @@ def _scales(wanted: NDArray[Any], form: _Format) -> NDArray[Any]:
     return np.asarray(scales, np.float32)
 
 
-def _add(
-    new: list[gs.Node], prefix: str, op: str, inputs: list[gs.Tensor], dtype: Any, **attrs: Any
-) -> gs.Variable:
+def _add(new: list[gs.Node], prefix: str, op: str, inputs: list[gs.Tensor], dtype: Any, **attrs: Any) -> gs.Variable:
     output = gs.Variable(f"{prefix}/{op}_output", np.dtype(dtype), inputs[0].shape)
     new.append(gs.Node(op, f"{prefix}/{op}", attrs, inputs, [output]))
     return output

@@ -28,6 +28,4 @@ def write(ranges: Ranges, folder: Path) -> None:
 def read(folder: Path | None) -> Ranges:
     if folder is None:
         return {}
-    return {
-        name: Range(**found) for name, found in json.loads((folder / _FILE).read_bytes())["ranges"].items()
-    }
+    return {name: Range(**found) for name, found in json.loads((folder / _FILE).read_bytes())["ranges"].items()}

@@ -138,9 +138,7 @@ def finish(graph: gs.Graph, recipe: Recipe, job: Job) -> Facts:
     if recipe.quantises:
         kept = list(dict.fromkeys([*(layer.name for layer in found if layer.name not in lowered), *kept]))
     if share < MIN_SHARE and (recipe.quantises or not has_own_scales(graph)):
-        job.warn(
-            f"only {share:.0%} of the weights are in {recipe.precision}; the rest need more, or are kept"
-        )
+        job.warn(f"only {share:.0%} of the weights are in {recipe.precision}; the rest need more, or are kept")
     files.write(graph, job.out / files.MODEL)
     return {**typing.signature(graph), "kept": kept, "share": share}
 
@@ -164,9 +162,7 @@ def _require_share(graph: gs.Graph, recipe: Recipe) -> None:
     share = layers.share(found, {name for name, reason in reasons.items() if not reason})
     if share < MIN_SHARE:
         lines = listing([f"{name}: {reason}" for name, reason in reasons.items() if reason])
-        raise StepError(
-            f"only {share:.0%} of the weights can be {precision}, so use another precision:\n{lines}"
-        )
+        raise StepError(f"only {share:.0%} of the weights can be {precision}, so use another precision:\n{lines}")
 
 
 def listing(lines: list[str], most: int = 20) -> str:

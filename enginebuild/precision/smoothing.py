@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 
 from enginebuild.precision.layers import Layer
 
+MIN_ROWS = 200
+"""With fewer values of each channel, later ones pass its peak so often that clipping costs more than is won."""
+
 _STRENGTHS = (0.5, 0.65, 0.8, 0.95)
 _WORTHWHILE = 0.7
 """Smoothing costs a multiplication, so it must cut the noise's power to this share."""
@@ -22,6 +25,7 @@ def factors(readers: list[Layer], peaks: NDArray[Any], power: NDArray[Any]) -> N
     """What to divide each channel by, given its peak and its mean square; None if that gains little."""
     if not peaks.any():
         return None
+    peaks = np.maximum(peaks, np.median(peaks))  # a quiet channel may be so only in this data
     weights = [np.abs(layer.weight().T if layer.output_axis == 0 else layer.weight()) for layer in readers]
     reach = np.max([weight.max(axis=1) for weight in weights], axis=0)
     if not reach.any():
@@ -30,9 +34,7 @@ def factors(readers: list[Layer], peaks: NDArray[Any], power: NDArray[Any]) -> N
 
     def noise(scale: NDArray[Any]) -> float:
         steps = sum(np.square((w * scale[:, None]).max(axis=0)).sum(dtype=np.float64) for w in weights)
-        return float(
-            (peaks / scale).max() ** 2 * (scale**2 * energy).sum() + (power / scale**2).sum() * steps
-        )
+        return float((peaks / scale).max() ** 2 * (scale**2 * energy).sum() + (power / scale**2).sum() * steps)
 
     best = min((_candidate(peaks, reach, strength) for strength in _STRENGTHS), key=noise)
     return best if noise(best) < _WORTHWHILE * noise(np.ones_like(best)) else None

@@ -33,9 +33,7 @@ def measure(
             outputs = run(case.inputs)
         except cpu.Failed as error:
             measurements.cases += 1
-            measurements.problems.append(
-                f"the graph fails at {case.label}, where the source model runs: {error}"
-            )
+            measurements.problems.append(f"the graph fails at {case.label}, where the source model runs: {error}")
         else:
             measurements.add(case, outputs)
         if settled and settled(measurements):

@@ -30,7 +30,5 @@ def test_the_seed_decides():
 
 
 def test_a_sample_is_tiled_and_cropped():
-    made = inputs.make(
-        SIGNATURE[:1], {"batch": 3, "past": 1, "new": 1}, {}, {"ids": np.arange(6).reshape(2, 3)}
-    )
+    made = inputs.make(SIGNATURE[:1], {"batch": 3, "past": 1, "new": 1}, {}, {"ids": np.arange(6).reshape(2, 3)})
     assert made["ids"].tolist() == [[0, 1], [3, 4], [0, 1]]

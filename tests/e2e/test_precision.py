@@ -44,9 +44,7 @@ def test_a_miss_that_cannot_be_mended_lists_the_nodes_and_publishes_nothing(proj
 
 
 def test_a_generator_is_tracked_and_its_bad_data_named(project):
-    script = (
-        "import numpy as np\ndef data():\n    yield {{'x': np.random.default_rng(0).normal(size=(8, {}))}}\n"
-    )
+    script = "import numpy as np\ndef data():\n    yield {{'x': np.random.default_rng(0).normal(size=(8, {}))}}\n"
     spec(project, mlp(), precisions=["int8"], calibration="feed.py:data")
     project.write("feed.py", script.format(64))
     project.make("--until", "onnx")

@@ -38,9 +38,7 @@ def mlp(depth=2, width=64, opset=18, **changed):
     body = " ".join(f"h{i} = MatMul(a{i}, w{i}) a{i + 1} = LeakyRelu(h{i})" for i in range(depth))
     weights = {f"w{i}": rand(width, width, seed=i, scale=(2 / width) ** 0.5) for i in range(depth)}
     ends = f"(float[batch, {width}] x) => (float[batch, {width}] y)"
-    return model(
-        f"{ends} {{ a0 = Identity(x) {body} y = Identity(a{depth}) }}", opset, **{**weights, **changed}
-    )
+    return model(f"{ends} {{ a0 = Identity(x) {body} y = Identity(a{depth}) }}", opset, **{**weights, **changed})
 
 
 class Bench:
@@ -83,12 +81,8 @@ class Bench:
         return self.step(calibrate, {"data": self.data(), **params}, model=self.source)[0]
 
     def inputs(self, precision):
-        own = any(
-            node.op_type == "DequantizeLinear" for node in onnx.load(self.source / files.MODEL).graph.node
-        )
-        return {"model": self.source} | (
-            {"ranges": self.calibrate()} if precision[-1] == "8" and not own else {}
-        )
+        own = any(node.op_type == "DequantizeLinear" for node in onnx.load(self.source / files.MODEL).graph.node)
+        return {"model": self.source} | ({"ranges": self.calibrate()} if precision[-1] == "8" and not own else {})
 
     def convert(self, precision, **settings):
         params = {"precision": precision, "convert": settings}

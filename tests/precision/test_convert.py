@@ -135,9 +135,7 @@ def test_a_pattern_that_keeps_nothing_is_reported(tmp_path):
     assert "'softmax' is no operator type" in bench.warnings[0]
 
 
-@pytest.mark.parametrize(
-    ("precision", "dtype"), [("fp16", "float16"), ("bf16", "bfloat16"), ("fp32", "float16")]
-)
+@pytest.mark.parametrize(("precision", "dtype"), [("fp16", "float16"), ("bf16", "bfloat16"), ("fp32", "float16")])
 def test_low_precision_ends(tmp_path, precision, dtype):
     bench = Bench(tmp_path, mlp())
     facts = bench.convert(precision, io={"*": dtype})
@@ -165,10 +163,7 @@ def test_a_plugin_keeps_its_types(tmp_path):
 @pytest.mark.parametrize("precision", LOW)
 @pytest.mark.parametrize(("name", "dtype"), [("float16", np.float16), ("bfloat16", ml_dtypes.bfloat16)])
 def test_a_source_that_is_already_16_bit(tmp_path, precision, name, dtype):
-    text = (
-        ENDS.replace("float", name)
-        + "{ h = MatMul(x, w) f = Cast<to = 1>(h) s = Softmax(f) y = CastLike(s, h) }"
-    )
+    text = ENDS.replace("float", name) + "{ h = MatMul(x, w) f = Cast<to = 1>(h) s = Softmax(f) y = CastLike(s, h) }"
     bench = Bench(tmp_path, model(text, w=W.astype(dtype)))
     facts = bench.convert(precision)
     assert (facts["share"], facts["outputs"][0]["dtype"]) == (1, name)
@@ -233,6 +228,4 @@ def test_int4_takes_an_eighth_of_the_space(tmp_path):
     size = len(bench.bytes)
     bench.convert("int4")
     assert len(bench.bytes) < size / 7
-    assert onnx.TensorProto.INT4 in {
-        t.data_type for t in onnx.load_from_string(bench.bytes).graph.initializer
-    }
+    assert onnx.TensorProto.INT4 in {t.data_type for t in onnx.load_from_string(bench.bytes).graph.initializer}
