@@ -1,7 +1,6 @@
 """How things stand, for the commands that only look: each artifact's state, and the graph of steps."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from enginebuild import plan
 from enginebuild.build import Make
@@ -14,7 +13,8 @@ from enginebuild.plan import Output
 class Standing:
     name: Name
     path: str
-    status: Literal["fresh", "stale", "missing", "failed", "unavailable"]
+    status: str
+    """A step's, or `missing`, or `unavailable` if this machine can't build it."""
     reasons: list[str]
     entry: Entry | None
     """What the manifest says of the file that is there now."""

@@ -7,3 +7,10 @@ from tests.project import Project
 def project(tmp_path):
     """An empty project folder, with a cache of its own."""
     return Project(tmp_path / "project", tmp_path / "cache")
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """As `project`, for a whole module whose tests share one build."""
+    folder = tmp_path_factory.mktemp("shared")
+    return Project(folder / "project", folder / "cache")

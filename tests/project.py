@@ -1,13 +1,19 @@
 """A project in a temporary folder, driven through the real command."""
 
+import contextlib
+import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
+import time
+import venv
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import yaml
 
 REPO = Path(__file__).parent.parent
@@ -74,7 +80,7 @@ class Project:
     def start(self, *args, env=None, **options):
         command = [sys.executable, "-m", "enginebuild", *map(str, args)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(command, cwd=self.root, env={**self.env, **(env or {})}, **pipes, **options)
+        return subprocess.Popen(command, cwd=self.root, env={**self.env, **(env or {})}, **pipes | options)
 
     def run(self, *args, code=0, env=None):
         """Run a command, and assert its exit status unless `code` is None."""
@@ -91,3 +97,60 @@ class Project:
         """The manifest's artifacts, by path."""
         document = json.loads((self / "build/manifest.json").read_text())
         return {artifact["path"]: artifact for artifact in document["artifacts"]}
+
+    def python(self, program):
+        """Run a program in the project's folder. This is how tests use torch, which they must not import."""
+        command = [sys.executable, "-B", "-c", textwrap.dedent(program)]
+        done = subprocess.run(command, cwd=self.root, env=self.env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def clone(self, root, cache=None):
+        """A fresh checkout: the same files with new times, and no outputs."""
+        ignore = shutil.ignore_patterns("build", "__pycache__")
+        shutil.copytree(self.root, root, ignore=ignore, copy_function=shutil.copyfile)
+        return Project(root, cache or self.cache)
+
+    def digest(self, name):
+        return hashlib.sha256((self / name).read_bytes()).hexdigest()
+
+    def assert_sound(self):
+        """Every artifact is up to date, and is what the manifest says."""
+        assert self.manifest
+        for path, entry in self.manifest.items():
+            assert (entry["up_to_date"], entry["sha256"]) == (True, self.digest(f"build/{path}")), path
+
+    @contextlib.contextmanager
+    def edited(self, name, content):
+        """Write a file, or with None remove it; afterwards, put back what was there."""
+        path = self / name
+        before = path.read_bytes() if path.exists() else None
+        path.unlink() if content is None else self.write(name, content)
+        try:
+            yield
+        finally:
+            path.unlink() if before is None else path.write_bytes(before)
+
+
+def bare_python(folder):
+    """An interpreter with no packages, and the folder where they would go."""
+    venv.create(folder, symlinks=sys.platform != "win32")
+    return next(folder.glob("[bS]*/python*")), next(folder.glob("[lL]ib/**/site-packages"))
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return value
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and /proc")

@@ -4,8 +4,7 @@ import argparse
 
 from enginebuild import build, survey
 from enginebuild.cli import flags, text
-
-COLOURS = {"fresh": "#cfe9d4", "stale": "#fde7b0", "failed": "#f6c4c0", "skipped": "#e6e6e6"}
+from enginebuild.page.figures import COLOURS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +28,7 @@ def _mermaid(nodes: list[survey.Node]) -> list[str]:
         "flowchart LR",
         *(f'  {numbers[node.id]}["{node.id}"]:::{node.status}' for node in nodes),
         *(f"  {numbers[need]} --> {numbers[node.id]}" for node in nodes for need in node.needs),
-        *(f"  classDef {status} fill:{colour},color:#000" for status, colour in COLOURS.items()),
+        *(f"  classDef {status} fill:{COLOURS[status]},color:#000" for status in sorted({n.status for n in nodes})),
     ]
 
 

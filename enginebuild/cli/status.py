@@ -20,10 +20,5 @@ def run(args: argparse.Namespace) -> int:
         ]
         text.print_json({"version": 1, "artifacts": listed})
         return 0
-    rows = []
-    for each in found:
-        figures = [text.size(each.entry["size"]), summary.accuracy(each.entry)] if each.entry else ["", ""]
-        note = text.some(each.reasons, 2) or (summary.verification(each.entry) if each.entry else "")
-        rows.append([each.path, each.status, *figures, note.partition("\n")[0]])
-    text.say(text.table(["artifact", "status", "size", "error", ""], rows))
+    text.say(text.table(summary.COLUMNS, [summary.row(each) for each in found]))
     return 0

@@ -2,16 +2,25 @@
 
 from enginebuild.build import Outcome
 from enginebuild.cli import text
-from enginebuild.deploy.artifact import Entry
+from enginebuild.deploy.artifact import Entry, largest_error
+from enginebuild.survey import Standing
+
+COLUMNS = ["artifact", "status", "size", "error", ""]
 
 
-def accuracy(entry: Entry) -> str:
-    """The largest error measured: on the GPU if it ran there, else on the CPU."""
-    errors = entry.get("verification", {}).get("errors") or entry["check"].get("errors")
-    return f"{max(errors.values()):.2g}" if errors else "unchecked"
+def row(standing: Standing) -> list[str]:
+    entry = standing.entry
+    figures = [text.size(entry["size"]), _accuracy(entry)] if entry else ["", ""]
+    note = text.some(standing.reasons, 2) or (_verification(entry) if entry else "")
+    return [standing.path, standing.status, *figures, note.partition("\n")[0]]
 
 
-def verification(entry: Entry) -> str:
+def _accuracy(entry: Entry) -> str:
+    error = largest_error(entry)
+    return "unchecked" if error is None else f"{error:.2g}"
+
+
+def _verification(entry: Entry) -> str:
     if entry["kind"] == "onnx":
         return ""
     found = entry["verification"]
@@ -45,12 +54,12 @@ def closing(outcome: Outcome, entries: dict[str, Entry], seconds: float) -> str:
     rows, remarks = [], []
     for made in (made for made in outcome.artifacts if made.name.model in touched):
         report, entry = reports[made.name.id], entries[made.path]
-        rows.append([str(report.path), report.status, text.size(entry["size"]), accuracy(entry), verification(entry)])
+        rows.append(row(Standing(made.name, str(report.path), report.status, [], entry)))
         remarks += _remarks(entry)
     remarks += [f"skipped {r.name.id}: {r.reasons[0]}" for r in outcome.having("skipped") if r.path and outcome.ok]
     counts = {status: len(outcome.having(status)) for status in ("built", "restored", "fresh", "skipped", "failed")}
     total = ", ".join(f"{count} {status}" for status, count in counts.items() if count)
-    parts = [text.table(["artifact", "status", "size", "error", ""], rows)] if rows else []
+    parts = [text.table(COLUMNS, rows)] if rows else []
     return "\n".join([*parts, *dict.fromkeys(remarks), *outcome.notes, f"steps: {total}, in {seconds:.1f} s"])
 
 

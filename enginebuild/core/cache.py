@@ -51,6 +51,7 @@ class Cache:
     """The lock file's results, by key."""
     cluster: Cluster | None = None
     _made: set[str] = field(default_factory=set)
+    _tried: set[str] = field(default_factory=set)
 
     @cached_property
     def runner(self) -> "Runner":
@@ -135,7 +136,9 @@ class Cache:
             (only,) = step.inputs.values()
             return Result(only.files, only.facts)
         before = self._confirm_reads(keyed)
-        log.unlink(missing_ok=True)
+        if keyed.key not in self._tried:  # a second try adds to the log of the first
+            self._tried.add(keyed.key)
+            log.unlink(missing_ok=True)
         if self.cluster and step.python.node:
             ran = self.cluster.run(step, self.root, log, on_phase)
         else:

@@ -44,10 +44,9 @@ class Worker:
             env["CUDA_VISIBLE_DEVICES"] = gpu
         theirs, self._lifeline = os.pipe()
         package = str(Path(__file__).parents[1] / "__init__.py")
+        apart: dict[str, Any] = {"start_new_session": True, "pass_fds": [theirs]}
         if sys.platform == "win32":
-            apart: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-        else:
-            apart = {"start_new_session": True, "pass_fds": [theirs]}
+            apart = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
         with log.open("ab") as stderr:
             command = [python.executable, "-c", _BOOTSTRAP, package, json.dumps(python.path), str(theirs)]
             pipe = subprocess.PIPE
@@ -95,9 +94,9 @@ class Worker:
 
     def close(self) -> None:
         self.kill()
-        for pipe in (self._process.stdin, self._process.stdout):
+        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
             with contextlib.suppress(OSError):
-                pipe and pipe.close()
+                pipe.close()
         os.close(self._lifeline)
 
     def _time_out(self, late: threading.Event) -> None:

@@ -51,7 +51,7 @@ def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 
 def _changes(old: Any, new: Any, path: str, aliases: dict[str, str]) -> Iterator[str]:
-    if aliases.get(path) == "":  # follows from an input, which has been reported
+    if aliases.get(path) == "":  # it follows from an input, which has been reported
         return
     path = aliases.get(path, path)
     if _are_tables(old) and _are_tables(new) and len(old) == len(new):

@@ -39,6 +39,7 @@ class Tracer:
         self.places = places
         self.imports = Imports(places)
         self._files: dict[str, stamps.Stamp | None] = {}
+        self._opened: set[str] = set()
         self._folders: set[str] = set()
         self._listings: dict[str, set[str] | None] = {}
         self._written: set[str] = set()
@@ -63,7 +64,8 @@ class Tracer:
         found: dict[str, Any] = self.imports.observations()
         spell = self.places.spell
         for path, stamp in self._files.items():
-            found[f"file:{spell(path)}"] = {} if path in self._written else {"stamp": [path, stamp]}
+            kind = "code" if path.endswith(".py") and path not in self._opened else "file"
+            found[f"{kind}:{spell(path)}"] = {} if path in self._written else {"stamp": [path, stamp]}
         found |= {f"file:{spell(path)}": {} for path in self._folders}
         for folder, before in self._listings.items():
             after = observe.entries(folder, self.places.unlisted)
@@ -73,8 +75,16 @@ class Tracer:
         return found | {f"env:{name}": {} for name in self._variables}
 
     def read(self, name: Any) -> None:
-        path = self._counted(name)
-        if path is None or path in self._files:
+        if path := self._counted(name):
+            self._opened.add(path)
+            self._note(path)
+
+    def looked_for(self, name: Any) -> None:
+        if path := self._counted(name):
+            self._note(path)
+
+    def _note(self, path: str) -> None:
+        if path in self._files:
             return
         if not os.path.isdir(path):
             if not os.path.exists(path) or stat.S_ISREG(os.stat(path).st_mode):
@@ -156,14 +166,14 @@ def _install() -> None:
     sys.addaudithook(_audit)
     for name in ("stat", "access"):
         original = getattr(os, name)
-        setattr(os, name, _watched(original, Tracer.read))
+        setattr(os, name, _watched(original, Tracer.looked_for))
         for supports in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
             if original in supports:
                 supports.add(getattr(os, name))
     # These bypass os.stat on Windows, and under some versions of Python.
     for name in ("exists", "isfile", "isdir", "lexists"):
-        setattr(os.path, name, _watched(getattr(os.path, name), Tracer.read))
-    pathlib.Path.stat = _watched(pathlib.Path.stat, Tracer.read)  # type: ignore[method-assign]
+        setattr(os.path, name, _watched(getattr(os.path, name), Tracer.looked_for))
+    pathlib.Path.stat = _watched(pathlib.Path.stat, Tracer.looked_for)  # type: ignore[method-assign]
     environ = type(os.environ)
     environ.__getitem__ = _watched(environ.__getitem__, Tracer.variable, 1)  # type: ignore[method-assign]
 

@@ -80,7 +80,7 @@ def _serve(order: dict[str, Any], channel: _Channel) -> dict[str, Any]:
 
     try:
         _log_to(order["log"])
-        sys.modules.update(dict.fromkeys(order["banned"]))  # type: ignore[arg-type]
+        sys.modules.update(dict.fromkeys(order["banned"]))
         channel.send(phase="starting")
         run = _load(order["preload"], order["function"])
         tracer = Tracer(Places(Python(sys.executable, "", "", list(sys.path)), **order["places"]))

@@ -42,6 +42,17 @@ def files_of(entry: Entry) -> dict[str, str]:
     return {**entry["beside"], entry["path"]: entry["sha256"]}
 
 
+def largest_error(entry: Entry) -> float | None:
+    """As measured on the GPU if it ran there, else on the CPU."""
+    errors = entry.get("verification", {}).get("errors") or entry["check"].get("errors") or {}
+    return max(errors.values(), default=None)
+
+
+def median_ms(entry: Entry) -> float | None:
+    """At the first profile's opt."""
+    return next((timed["median_ms"] for timed in (entry.get("verification", {}).get("latency") or {}).values()), None)
+
+
 def onnx_path(model: str, precision: str) -> str:
     return f"{model}/{model}.{precision}.onnx"
 

@@ -24,7 +24,7 @@ def limits(model: Model, precision: str, measured: Json) -> dict[str, float]:
 def misses(model: Model, precision: str, measured: Json) -> list[str]:
     """Each way in which the measurements fall short."""
     allowed = limits(model, precision, measured)
-    return measured["problems"] + [
+    return list(measured["problems"]) + [
         f"the error of {name!r} is {error:.3g} at {measured['worst'][name]}, over the tolerance of {allowed[name]:g}"
         for name, error in measured["errors"].items()
         if error > allowed[name]

@@ -44,6 +44,7 @@ KINDS = {
     "diagnose": Kind(1, _ONNX, banned=("torch",)),
     "compare": Kind(1),
     "package": Kind(1),
+    "describe": Kind(1),
 }
 
 

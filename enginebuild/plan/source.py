@@ -127,7 +127,7 @@ class Source:
         """Run the source model. Where the graph was edited on purpose, the edited graph stands for it."""
         facts, origin = prepared.result.facts, prepared.origin
         samples, reads = self._data(self.model.samples or self.model.calibration) if origin else (None, ())
-        params = {"sizes": at, "samples": samples, "with_samples": with_samples, "feeds": self.feeds}
+        params: Json = {"sizes": at, "samples": samples, "with_samples": with_samples, "feeds": self.feeds}
         params["signature"] = {"inputs": facts["inputs"], "outputs": facts["outputs"]}
         inputs = {"prepared": prepared.result}
         if BASELINE in prepared.result.files or not origin:
@@ -137,8 +137,8 @@ class Source:
         if "torch" in params:
             fields |= {"isolated": True, "preload": ("torch",)}
         fields |= {"params": params, "inputs": inputs, "reads": reads, "traced": "path" in params}
-        generator = samples and samples.get("generator")
-        return self.step("reference", generator, cache=self.measuring, aliases={"signature": ""}, **fields)
+        generator = samples.get("generator") if samples else None
+        return self.step("reference", generator, cache=self.measuring, aliases={"signature": "", "samples.files": ""}, **fields)
 
     def prepared(self, result: Result, origin: Origin | None, bounds: dict[str, list[int]]) -> Prepared:
         inputs = result.facts["inputs"]
@@ -201,8 +201,8 @@ class Source:
         if data is None:
             raise UsageError(f"{self.model.name}: int8 and fp8 need real inputs: add `calibration: data/*.npz`")
         params = {"data": data, "method": self.model.convert.get("method")}
-        inputs = {"model": prepared.result}
-        return (yield self.step("calibrate", data.get("generator"), params=params, inputs=inputs, reads=reads))
+        fields = {"params": params, "inputs": {"model": prepared.result}, "reads": reads, "aliases": {"data.files": ""}}
+        return (yield self.step("calibrate", data.get("generator"), **fields))
 
     def _torch_origin(self, fetched: Result | None) -> Origin:
         model, source = self.model, dict(self.model.source)

@@ -21,12 +21,15 @@ def runner(description: dict[str, Any], job: Job) -> Callable[[Arrays], Arrays]:
 
     def run(arrays: Arrays) -> Arrays:
         nonlocal on_gpu
+        given = [arrays[name] for name in names]
         if on_gpu:
             try:
-                return flat.to("cuda").run([arrays[name] for name in names])
+                flat.to("cuda")
+                return flat.run(given)
             except (RuntimeError, TypeError) as error:
                 print(f"the model does not run on the GPU, so it runs where it was made: {error}")
                 on_gpu = False
-        return flat.to(home).run([arrays[name] for name in names])
+                flat.to(home)
+        return flat.run(given)
 
     return run

@@ -58,9 +58,9 @@ def read(path: Path, label: str, allow_pickle: bool) -> Any:
             return torch.load(path, map_location="cpu", weights_only=False)
         return _read_inertly(path)
     except pickle.UnpicklingError as error:
-        cause = re.search(r"WeightsUnpickler error:\s*(.*)|(Trying to load.*)", str(error))
+        cause = re.search(r"(?<=WeightsUnpickler error:)\s*[^\n]*?(?=\. |\n)|Trying to load[^\n]*blocked", str(error))
         raise StepError(
-            f"{label} is not a checkpoint of plain weights ({cause[0] if cause else error}). {_PICKLED}"
+            f"{label} is not a checkpoint of plain weights ({cause[0].strip() if cause else error}). {_PICKLED}"
         ) from error
     except ImportError:
         raise
@@ -78,16 +78,19 @@ def _read_inertly(path: Path) -> Any:
                 return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except pickle.UnpicklingError as error:
             found = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-            if not found or found[1] in stand_ins:
+            name = found and (found[1] if "." in found[1] else f"builtins.{found[1]}")
+            if not name or name in stand_ins:
                 raise
-            stand_ins[found[1]] = _empty_mapping(found[1]) or _Inert
+            stand_ins[name] = _stand_in(name)
 
 
-def _empty_mapping(name: str) -> Any:
+def _stand_in(name: str) -> Any:
     """The unpickler puts items only into real dicts."""
     if name == "collections.defaultdict":
         return lambda *_: {}
-    return collections.OrderedDict if name.lower().endswith(("dict", "cfgnode")) else None
+    if name == "builtins.list":
+        return list
+    return collections.OrderedDict if name.lower().endswith(("dict", "cfgnode")) else _Inert
 
 
 def whole_module(content: Any, label: str, key: str | None) -> Any:

@@ -23,8 +23,8 @@ class Layers:
 
     def origin(self, key: str) -> Placed[Any]:
         """The layer that sets `key`; if none does, the one where it should be written."""
-        setting = (layer for layer in reversed(self.placed) if key in layer.value.model_fields_set)
-        return next(setting, None) or next(p for p in reversed(self.placed) if isinstance(p.value, schema.Model))
+        setting = [layer for layer in self.placed if key in layer.value.model_fields_set]
+        return (setting or [layer for layer in self.placed if isinstance(layer.value, schema.Model)])[-1]
 
     def complain(self, key: str, message: str, *deeper: Any) -> None:
         self.origin(key).complain(self.problems, message, key, *deeper)

@@ -13,6 +13,7 @@ from enginebuild.errors import UsageError
 from enginebuild.spec.reader import Text
 
 _SHOWN = 50
+_FOUND = {"dict": "a mapping", "list": "a list"}
 _EXPECTED = {
     "dict_type": "a mapping (`key: value`)",
     "model_type": "a mapping (`key: value`)",
@@ -85,7 +86,7 @@ def _describe(error: Any, schema: type[BaseModel]) -> str:
         close = suggestion(str(given), choices)
         return f"{str(given)!r} is not one of {', '.join(choices)}" + (f"; {close}" if close.endswith("?") else "")
     if kind in _EXPECTED:
-        found = repr(str(given)) if isinstance(given, str) else {dict: "a mapping", list: "a list"}.get(type(given))
+        found = repr(str(given)) if isinstance(given, str) else _FOUND.get(type(given).__name__)
         return f"expected {_EXPECTED[kind]}, found {found or 'nothing'}"
     if kind == "too_short" and not given:
         return "name at least one, or remove the key"

@@ -151,9 +151,9 @@ class Model(PerTarget):
     outputs: Outputs = []
     """Picks from a result that is a dict or a dataclass; names the items of a tuple."""
     graph: GraphEdits = GraphEdits()
-    """Changes to the ONNX graph."""
+    """Freeze inputs, cut the graph, allow rewrites, or add your own."""
     convert: Convert = Convert()
-    """Precision settings."""
+    """What stays in fp32, how to calibrate, and the types of inputs and outputs."""
     calibration: Data | None = None
     """Inputs for int8 and fp8: globs of .npz or .npy files, or `file.py:name` yielding dicts of arrays."""
     samples: Data | None = None

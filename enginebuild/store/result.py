@@ -23,7 +23,7 @@ class Result:
     @classmethod
     def from_untrusted(cls, value: Any) -> "Result":
         """Read what another machine wrote. Raises ValueError unless it is well formed and names no path."""
-        kinds = {"files": dict, "facts": dict, "trace": dict, "warnings": list, "seconds": (int, float)}
+        kinds: dict[str, Any] = {"files": dict, "facts": dict, "trace": dict, "warnings": list, "seconds": (int, float)}
         if not isinstance(value, dict) or not all(
             isinstance(value.get(k), kind) for k, kind in kinds.items()
         ):

@@ -31,7 +31,8 @@ def pull_timing(store: Store, remote: Remote, gpus: Collection[str]) -> None:
         if store.database.get(seen) != digest and store.digests.of(path) != digest:
             with contextlib.suppress(Lost, ValueError, TypeError, KeyError, AttributeError):
                 _absorb(path, store.need(digest).read_bytes(), digest)
-        store.database.set(seen, digest)
+        if not remote.trouble:
+            store.database.set(seen, digest)
 
 
 def push_timing(store: Store, remote: Remote) -> None:

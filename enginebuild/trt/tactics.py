@@ -28,6 +28,7 @@ def remembered(
         path = shelf.tactics(options.get("hardware_compatibility"))
         with shelf.locked(path):
             timings = _attach_stored(library, config, path, warn)
+            _take_in(config, timings, path, warn)
         yield
         try:
             with shelf.locked(path):
@@ -88,6 +89,17 @@ def _attach_stored(library: Library, config: Any, path: Path, warn: Say) -> Any:
     if timings is None:
         raise StepError(f"{library} can't create a timing cache{library.latest.quoted()}")
     return timings
+
+
+def _take_in(config: Any, timings: Any, path: Path, warn: Say) -> None:
+    """Merge the caches that a remote brought from other machines."""
+    for other in timing.incoming(path):
+        theirs = config.create_timing_cache(other.read_bytes())
+        if theirs is not None and timings.combine(theirs, ignore_mismatch=False):
+            timing.replace(path, timings.serialize())
+        else:
+            warn("the remote's timing cache could not be merged, and is not used")
+        other.unlink()
 
 
 def _merge(config: Any, timings: Any, path: Path, warn: Say) -> None:

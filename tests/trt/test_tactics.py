@@ -1,5 +1,6 @@
 """Classic TensorRT's timing cache, on the fake machine. tests/gpu/test_classic.py tries the real one."""
 
+import contextlib
 import json
 import multiprocessing
 import shutil
@@ -7,6 +8,9 @@ import shutil
 import pytest
 
 from enginebuild.errors import StepError
+from enginebuild.store import sharing
+from enginebuild.store.local import Store
+from enginebuild.store.remote import Remote
 from enginebuild.trt.library import CLASSIC
 from tests.trt import fake
 from tests.trt.graphs import LINEAR, SUM, Built
@@ -55,6 +59,25 @@ def test_a_corrupt_or_foreign_cache_is_set_aside_and_the_build_goes_on(faked, tm
     assert "refused its timing cache" in warning
     assert timed(built) == entries(path) == {"Add", "Sub"}
     assert path.with_name("tactics.cache.refused").read_text() == content
+
+
+def test_machines_pool_their_caches_through_a_remote(faked, tmp_path):
+    def exchange():
+        with contextlib.closing(Store(tmp_path / "cache", print)) as store:
+            store.remote = remote = Remote(str(tmp_path / "remote"), False, print)
+            sharing.pull_timing(store, remote, [])
+            sharing.push_timing(store, remote)
+
+    faked(LINEAR)
+    exchange()
+    shutil.rmtree(tmp_path / "cache")  # a second machine, which has timings of its own
+    faked(SUM)
+    exchange()
+    assert timed(faked(LINEAR)) == set()
+    exchange()
+    shutil.rmtree(tmp_path / "cache")  # a third
+    exchange()
+    assert timed(faked(LINEAR)) == timed(faked(SUM)) == set()
 
 
 def _build_in_step(folder, operator, barrier):

@@ -1,0 +1,75 @@
+"""What `init` writes must build as it is."""
+
+import pytest
+import yaml
+
+from tests.models import linear
+
+TRTEXEC = r"""/usr/src/tensorrt/bin/trtexec --onnx="my models\m.onnx" --saveEngine=m.plan --fp16 \
+    --minShapes=x:1x8 --optShapes='x':4x8 --maxShapes=x:16x8 --memPoolSize=workspace:512 --noTF32 --useCudaGraph"""
+
+
+def model(project):
+    (only,) = yaml.safe_load((project / "engines.yaml").read_text())["models"].values()
+    return only
+
+
+def test_from_an_onnx_file_and_never_over_a_spec(project):
+    project.write("vendor/My Model.v2.onnx", linear())
+    project.run("init", "vendor/My Model.v2.onnx")
+    assert "engine:my-model-v2:fp16:default" in project.make().built
+    before = project.digest("engines.yaml")
+    assert "never overwritten" in project.run("init", "vendor/My Model.v2.onnx", code=2).err
+    assert project.digest("engines.yaml") == before
+
+
+def test_from_trtexec(project):
+    project.write("my models/m.onnx", linear())
+    printed = project.run("init", "--from-trtexec", TRTEXEC).out
+    assert [line.split()[3] for line in printed.splitlines() if "not carried" in line] == ["--saveEngine=m.plan", "--useCudaGraph"]
+    project.make()
+    entry = project.manifest["m/m.fp16.default.engine"]
+    assert (entry["profiles"], entry["options"]) == ({"default": {"batch": [1, 4, 16]}}, {"workspace": 512 << 20, "tf32": False})
+
+
+def test_trtexec_profiles_plugins_and_timing_cache(project):
+    project.write("old.cache", "")
+    shapes = [f"--profile={i} --minShapes=a:1x{n},b:1x3 --optShapes=a:2x{n},b:2x3 --maxShapes=a:4x{n},b:4x3" for i, n in enumerate((5, 7))]
+    line = f"trtexec --onnx m.onnx --best --plugins=p.so --timingCacheFile=old.cache --workspace=64 {' '.join(shapes)}"
+    assert "calibration/*.npz" in project.run("init", "--from-trtexec", line).out
+    found = model(project)
+    assert found["inputs"] == {"a": {"shape": ["batch", "a_1"]}, "b": {"shape": ["batch", 3]}}
+    assert found["profiles"]["profile1"] == {"batch": [1, 2, 4], "a_1": [7, 7, 7]}
+    assert found["options"] == {"plugins": ["p.so"], "timing_cache": "old.cache", "workspace": "64MiB"}
+    assert found["precisions"] == ["fp16", "int8"]
+    project.run("validate")
+
+
+def test_from_a_factory(project):
+    project.write("net.py", """
+        from torch import nn
+
+        def build():
+            return nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(2 * 26 * 26, 10))
+    """)  # fmt: skip
+    project.run("init", "net.py:build", "-f", "deploy/engines.yaml")
+    assert "input: {dtype: float32, shape: [batch, 1, 28, 28]}" in (project / "deploy/engines.yaml").read_text()
+    assert "warning" not in project.run("validate", "deploy/engines.yaml").err
+
+
+def test_from_a_pretrained_configuration(project):
+    project.write("bert/config.json", '{"model_type": "bert", "architectures": ["BertModel"], "vocab_size": 99}')
+    project.run("init", "bert")
+    found = model(project)
+    assert found["huggingface"] == {"repo": "bert", "class": "BertModel"}
+    assert found["inputs"]["input_ids"] == {"dtype": "int64", "shape": ["batch", "tokens"], "range": [0, 98]}
+    project.run("validate")
+
+
+@pytest.mark.parametrize(
+    "args", [[], ["no.onnx"], ["junk.onnx"], ["no.py:build"], ["weights.pt"], ["--from-trtexec", "trtexec --fp16"]]
+)
+def test_a_bad_start_writes_nothing(project, args):
+    project.write("junk.onnx", "junk")
+    assert "Traceback" not in project.run("init", *args, code=2).err
+    assert not (project / "engines.yaml").exists()

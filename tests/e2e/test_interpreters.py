@@ -1,0 +1,40 @@
+"""One spec, two interpreters."""
+
+import subprocess
+from pathlib import Path
+
+import onnx
+import pytest
+import tensorrt_rtx
+
+from tests.models import ADA, linear, onnx_model
+from tests.project import REPO, bare_python
+
+OLD = REPO / ".tools/rtx-1.4/bin/python"
+
+
+@pytest.mark.skipif(not OLD.exists(), reason="needs tensorrt-rtx 1.4 in .tools/rtx-1.4, which .ci/run installs")
+def test_two_versions_of_the_builder(project):
+    project.write("m.onnx", linear())
+    project.spec({"m": onnx_model()}, targets={"new": ADA, "old": {**ADA, "version": "1.4", "python": str(OLD)}})
+    assert {"engine:m:fp32:new", "engine:m:fp32:old"} <= project.make("--no-check").built
+    versions = [project.manifest[f"m/m.fp32.{target}.engine"]["builder_version"] for target in ("new", "old")]
+    assert versions == [tensorrt_rtx.__version__, "1.4.0.76"]
+    assert not project.make("--no-check").built
+
+
+def test_each_model_gets_its_own_interpreters_packages(project, tmp_path):
+    project.write("m.onnx", linear())
+    project.write("hook.py", "import library\ndef edit(graph):\n    graph.outputs[0].name = library.NAME")
+    models = {}
+    for version in "12":
+        python, site = bare_python(tmp_path / version)
+        (site / "ours.pth").write_text(str(Path(onnx.__file__).parents[1]))
+        (site / "library.py").write_text(f"NAME = 'v{version}'")
+        (site / f"library-{version}.dist-info").mkdir()
+        (site / f"library-{version}.dist-info/RECORD").write_text("library.py,,")
+        assert subprocess.run([python, "-c", "import library"]).returncode == 0
+        models[f"m{version}"] = onnx_model(python=str(python), graph={"surgery": "hook.py:edit"})
+    project.spec(models)
+    project.make("--until", "onnx", "--no-check")
+    assert [entry["outputs"][0]["name"] for entry in project.manifest.values()] == ["v1", "v2"]

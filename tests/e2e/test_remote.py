@@ -1,0 +1,124 @@
+"""The shared cache in a folder and over HTTP, and sources by URL. S3 has a file of its own."""
+
+import json
+import shutil
+import socket
+
+import pytest
+
+from enginebuild.store import digests, timing, transport
+from enginebuild.store.remote import Remote
+from tests.models import ADA, linear, onnx_model, simple
+from tests.servers import free_port, http_server
+
+ENGINE = "m/m.fp16.ada.engine"
+
+
+@pytest.fixture(scope="module")
+def origin(shared):
+    simple(shared, precisions=["fp16"]).make()
+    shared.make("--remote", "../remote")
+    return shared
+
+
+@pytest.fixture
+def second(origin, tmp_path):
+    """Another machine, with its own copy of the remote."""
+    shutil.copytree(origin / "../remote", tmp_path / "remote")
+    project = origin.clone(tmp_path / "second", tmp_path / "cache")
+    project.env["ENGINEBUILD_REMOTE"] = str(tmp_path / "remote")
+    return project
+
+
+def stored(folder):
+    return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+
+
+def test_another_machine_gets_the_very_engine_and_only_the_files_that_it_needs(origin, second):
+    assert not second.make().built
+    assert second.manifest == origin.manifest
+    published = {digest for entry in second.manifest.values() for digest in (entry["sha256"], *entry["beside"].values())}
+    timings = set(Remote(second.env["ENGINEBUILD_REMOTE"], True, print).read("timing.json").values())
+    assert {path.name for path in second.cache.glob("blobs/*/*")} - timings == published
+    assert timing.durations(second.cache, None) == timing.durations(origin.cache, None)
+
+
+def test_over_http(second, tmp_path):
+    before = stored(tmp_path / "remote")
+    with http_server(tmp_path) as (address, _):
+        assert not second.make("--remote", f"http://{address}/remote").built
+        second.write("m.onnx", linear(1))
+        run = second.make("--remote", f"http://{address}/remote", "--until", "onnx", "--no-check")
+    assert run.built
+    assert "warning" not in run.err
+    assert stored(tmp_path / "remote") == before
+
+
+def test_read_only_uploads_nothing(second, tmp_path):
+    before = stored(tmp_path / "remote")
+    second.write("m.onnx", linear(1))
+    assert second.make("--remote-read-only", "--until", "onnx", "--no-check").built
+    assert stored(tmp_path / "remote") == before
+
+
+def test_a_flipped_byte_is_a_miss_and_the_remote_is_healed(origin, second, tmp_path):
+    for entry in origin.manifest.values():
+        (path,) = tmp_path.glob(f"remote/v1/blobs/*/{entry['sha256']}")
+        path.write_bytes(b"x" + path.read_bytes()[1:])
+    run = second.make("--no-check")
+    assert "corrupt" in run.err
+    assert run.built == {"convert:m:fp16", "engine:m:fp16:ada"}
+    second.assert_sound()
+    third = second.clone(tmp_path / "third", tmp_path / "third-cache")
+    assert not third.make("--no-check", "--remote", tmp_path / "remote").built
+
+
+@pytest.mark.parametrize("name", ["../../../escaped", "model.engine"])
+def test_a_record_that_is_corrupt_or_names_a_path_is_a_miss(second, tmp_path, name):
+    (path,) = (p for p in tmp_path.glob("remote/v1/records/*/*.json") if '"model.engine"' in p.read_text())
+    document = json.loads(path.read_text())
+    document["value"]["files"] = {name: document["value"]["files"]["model.engine"]}
+    if "/" in name:
+        document["sha256"] = digests.of_json([path.relative_to(tmp_path / "remote/v1").as_posix(), document["value"]])
+    else:
+        document["value"]["facts"]["inputs"] = []
+    path.write_text(json.dumps(document))
+    assert second.make("--no-check").built == {"engine:m:fp16:ada"}
+    assert not list(tmp_path.rglob("escaped"))
+
+
+def test_an_unreachable_remote_is_one_warning_without_its_password(project):
+    run = simple(project).make("--remote", f"http://me:hunter2@127.0.0.1:{free_port()}/cache")
+    assert "engine:m:fp32:ada" in run.built
+    assert run.err.count("warning") == 1
+    assert b"hunter2" not in run.text.encode() + stored(project.cache) + stored(project / "build")
+
+
+def test_a_silent_server_is_given_up_on(monkeypatch):
+    monkeypatch.setattr(transport, "READ_SECONDS", 0.3)
+    warnings = []
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        remote = Remote(f"http://127.0.0.1:{silent.getsockname()[1]}", True, warnings.append)
+        assert [remote.results("0" * 64), remote.results("1" * 64)] == [[], []]
+    assert len(warnings) == 1
+
+
+def test_a_url_is_fetched_once_and_pinned(project):
+    served = project.write("../served/m.onnx", linear())
+    with http_server(served.parent) as (address, asked):
+        project.spec({"m": onnx_model(f"http://me:hunter2@{address}/m.onnx?token=hunter3")}, targets={"ada": ADA})
+        flags = ("--until", "onnx", "--no-check")
+        project.run("lock", *flags)
+        first, count = project.digest("build/m/m.fp32.onnx"), len(asked)
+        project.write("../served/m.onnx", linear(1))
+        project.make("-B", *flags)
+        assert (project.digest("build/m/m.fp32.onnx"), len(asked)) == (first, count)
+        assert b"hunter" not in stored(project.cache) + stored(project / "build") + (project / "engines.lock").read_bytes()
+
+        elsewhere = project.clone(project / "../elsewhere", project / "../elsewhere-cache")
+        assert "no longer what was pinned" in elsewhere.make(*flags, code=1).error
+        project.run("lock", "--update", *flags)
+        assert project.digest("build/m/m.fp32.onnx") != first
+
+        project.spec({"m": onnx_model({"url": f"http://{address}/m.onnx", "sha256": "0" * 64})})
+        assert f"has SHA-256 {project.digest('../served/m.onnx')}" in project.make(*flags, code=1).error

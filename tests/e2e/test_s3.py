@@ -1,0 +1,162 @@
+"""The remote on a real S3 server: SeaweedFS on loopback, with dummy keys."""
+
+import importlib.util
+import json
+import os
+import shutil
+import socket
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.models import ADA, linear, onnx_model, simple
+from tests.project import REPO, Project, wait_until
+from tests.servers import free_port
+
+WEED = shutil.which("weed", path=os.pathsep.join([str(REPO / ".tools/conda/bin"), os.environ["PATH"]]))
+SECRET = "dummy-secret-key"
+
+pytestmark = [
+    pytest.mark.skipif(not WEED, reason="needs SeaweedFS's `weed`, which .ci/run installs"),
+    pytest.mark.skipif(not importlib.util.find_spec("s3fs"), reason="needs the s3 extra"),
+]
+
+
+class Server:
+    def __init__(self, folder):
+        self.folder, self.port = folder, free_port()
+        self.ports = [f"-{part}.port{grpc}={free_port()}" for part in ("master", "volume", "filer") for grpc in ("", ".grpc")]
+        identity = {"name": "test", "credentials": [{"accessKey": "dummy", "secretKey": SECRET}], "actions": ["Admin"]}
+        (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        self.env = {
+            **{"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_DEFAULT_REGION": "us-east-1"},
+            **{"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}"},
+        }
+
+    def start(self):
+        command = [WEED, "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={self.folder}", *self.ports]
+        command += ["-master.telemetry=false", "-master.raftHashicorp", "-master.volumeSizeLimitMB=64", "-volume.max=50"]
+        command += ["-s3", f"-s3.port={self.port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0", "-s3.config=s3.json"]
+        with (self.folder / "log").open("ab") as log:
+            self.process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
+        wait_until(self._is_ready)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    @property
+    def files(self):
+        import s3fs
+
+        return s3fs.S3FileSystem(key="dummy", secret=SECRET, endpoint_url=self.env["AWS_ENDPOINT_URL"], use_listings_cache=False)
+
+    def _is_ready(self):
+        assert self.process.poll() is None, (self.folder / "log").read_text()[-2000:]
+        try:
+            socket.create_connection(("127.0.0.1", self.port)).close()
+            self.files.makedirs("bucket", exist_ok=True)
+            self.files.pipe("bucket/ready", b"yes")
+        except OSError:
+            return False
+        return True
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        running = Server(tmp_path_factory.mktemp("s3"))
+        for name, value in running.env.items():
+            patch.setenv(name, value)
+        try:
+            running.start()
+            yield running
+        finally:
+            running.kill()
+
+
+def machine(folder, server, seed=0):
+    project = simple(Project(folder / "project", folder / "cache"), seed)
+    project.env |= server.env
+    return project
+
+
+def test_two_writers_at_once_lose_nothing(server, tmp_path):
+    """Their keys are the same and what they discover differs, so each adds to the same records."""
+
+    def checkout(name, scale):
+        project = machine(tmp_path / name, server)
+        project.write("hook.py", "def edit(g):\n  w = g.tensors()['w']; w.values = w.values * int(open('scale').read())")
+        project.write("scale", scale)
+        project.spec({"m": onnx_model(graph={"surgery": "hook.py:edit"})}, targets={"ada": ADA}, remote="s3://bucket/two")
+        return project
+
+    writers = [checkout(f"writer{scale}", scale) for scale in "23"]
+    with ThreadPoolExecutor() as threads:
+        assert all("warning" not in run.err for run in threads.map(lambda each: each.make("--no-check"), writers))
+    for writer, scale in zip(writers, "23", strict=True):
+        reader = checkout(f"reader{scale}", scale)
+        assert not reader.make("--no-check").built
+        assert reader.manifest == writer.manifest
+    assert not any(SECRET.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_a_source_on_s3_and_a_flipped_byte(server, tmp_path):
+    server.files.pipe("bucket/m.onnx", linear().SerializeToString())
+    first, second = (machine(tmp_path / name, server) for name in "ab")
+    for project in (first, second):
+        project.spec({"m": onnx_model("s3://bucket/m.onnx")}, targets={"ada": ADA}, remote="s3://bucket/flip")
+    assert "fetch:m" in first.make("--no-check").built
+    digest = first.digest("build/m/m.fp32.ada.engine")
+    name = f"bucket/flip/v1/blobs/{digest[:2]}/{digest}"
+    server.files.pipe(name, b"x" + server.files.cat(name)[1:])
+    assert second.make("--no-check").built == {"engine:m:fp32:ada"}
+    second.assert_sound()
+
+
+def test_wrong_keys_are_one_warning(server, tmp_path):
+    project = machine(tmp_path, server)
+    run = project.make("--remote", "s3://bucket/x", "--until", "onnx", "--no-check", env={"AWS_SECRET_ACCESS_KEY": "wrong"})
+    assert run.err.count("warning") == 1
+
+
+def test_a_server_killed_in_mid_upload(server, tmp_path):
+    """A relay passes traffic on, and kills the server once a megabyte of the engine has gone up."""
+    relay, killed = socket.create_server(("127.0.0.1", 0)), threading.Event()
+
+    def pump(source, sink, counted):
+        passed = 0
+        with source, sink:
+            try:
+                while data := source.recv(65536):
+                    sink.sendall(data)
+                    if counted and (passed := passed + len(data)) > 1 << 20 and not killed.is_set():
+                        killed.set()
+                        server.kill()
+            except OSError:
+                pass
+
+    def accept():
+        with relay:
+            while not killed.is_set():
+                client, upstream = relay.accept()[0], socket.socket()
+                upstream.connect_ex(("127.0.0.1", server.port))
+                threading.Thread(target=pump, args=(client, upstream, True), daemon=True).start()
+                threading.Thread(target=pump, args=(upstream.dup(), client.dup(), False), daemon=True).start()
+
+    endpoint = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{relay.getsockname()[1]}"}
+    threading.Thread(target=accept, daemon=True).start()
+    writer, reader = (machine(tmp_path / name, server) for name in "ab")
+    for project in (writer, reader):
+        project.write("m.onnx", linear(width=1024))
+    flags = ("--no-check", "--remote", "s3://bucket/killed")
+    assert writer.make(*flags, env=endpoint).err.count("warning") == 1
+    assert killed.is_set()
+    writer.assert_sound()
+    server.start()
+    assert not server.files.find("bucket/killed/v1/records")
+    assert not writer.make(*flags).built
+    assert not reader.make(*flags).built
+    assert reader.manifest == writer.manifest
