@@ -35,9 +35,7 @@ def run(args: argparse.Namespace) -> int:
             folder.mkdir(parents=True, exist_ok=True)
             files.copy(session.store.need(digest), folder / name)
     if args.json:
-        text.print_json(
-            {"version": 1, "ok": True, "folder": str(folder) if result.files else None, **result.facts}
-        )
+        text.print_json({"version": 1, "ok": True, "folder": str(folder) if result.files else None, **result.facts})
     text.say(
         _summary(result.facts, folder) if result.files else f"{goal} builds: there is nothing to diagnose",
         args.json,
@@ -48,18 +46,14 @@ def run(args: argparse.Namespace) -> int:
 def _engine(session: Session) -> Engine:
     names = plan.select(session.spec, session.options.goals, session.options.targets)
     if len(names) != 1:
-        raise UsageError(
-            f"name one engine, such as {text.some([name.id.removeprefix('engine:') for name in names])}"
-        )
+        raise UsageError(f"name one engine, such as {text.some([name.id.removeprefix('engine:') for name in names])}")
     return session.planner().engine(names[0])
 
 
 def _diagnose(session: Session, engine: Engine, randomise: bool) -> Result:
     def recipe(graph: Checked) -> Recipe:
         return (
-            yield engine.build_step(
-                graph, graph.result, "diagnose", params={"randomise": randomise}, cache="never"
-            )
+            yield engine.build_step(graph, graph.result, "diagnose", params={"randomise": randomise}, cache="never")
         )
 
     name = dataclasses.replace(engine.name, kind="diagnose")
@@ -82,7 +76,7 @@ def _summary(facts: dict[str, Any], folder: Path) -> str:
             f"Shrunk from {text.counted(facts['of'], 'node')} to {count}, in {builds}:",
             *(f"  {node}" for node in facts["nodes"][:10]),
             "",
-            facts["explanation"] or facts["failure"],
+            "\n\n".join(filter(None, [facts["explanation"], facts["failure"]])),
             "",
             f"Attach {folder} to a bug report. In that folder, this builds the small graph:",
             f"  {facts['command']}",

@@ -78,9 +78,7 @@ def constants(graph: gs.Graph) -> Iterator[gs.Constant]:
 
 def _is_hollow(tensor: Any) -> bool:
     """Tells a weight that `parse` took out from a namesake in a subgraph."""
-    return isinstance(tensor, TensorProto) and not any(
-        field.name.endswith("_data") for field, _ in tensor.ListFields()
-    )
+    return isinstance(tensor, TensorProto) and not any(field.name.endswith("_data") for field, _ in tensor.ListFields())
 
 
 def _mapped(tensor: TensorProto, folder: Path) -> Any:
@@ -91,9 +89,7 @@ def _mapped(tensor: TensorProto, folder: Path) -> Any:
     if Path(where["location"]).is_absolute() or ".." in Path(where["location"]).parts:
         raise StepError(f"the weight {tensor.name!r} names {where['location']}, outside the model's folder")
     if not path.is_file():
-        raise StepError(
-            f"the graph keeps its weights in {path}, which is missing: copy it beside the ONNX file"
-        )
+        raise StepError(f"the graph keeps its weights in {path}, which is missing: copy it beside the ONNX file")
     if path.stat().st_size < offset + size:
         raise StepError(f"{path} is truncated: {tensor.name!r} ends at byte {offset + size:,}, past its end")
     data = np.asarray(np.memmap(path, np.uint8, "r", offset, (size,))) if size else np.zeros(0, np.uint8)
@@ -102,9 +98,7 @@ def _mapped(tensor: TensorProto, folder: Path) -> Any:
 
 def _typed(data: Any, tensor: TensorProto) -> Any:
     if tensor.data_type in _PACKED:
-        return numpy_helper.to_array(
-            helper.make_tensor("", tensor.data_type, tensor.dims, data.tobytes(), raw=True)
-        )
+        return numpy_helper.to_array(helper.make_tensor("", tensor.data_type, tensor.dims, data.tobytes(), raw=True))
     return data.view(helper.tensor_dtype_to_np_dtype(tensor.data_type)).reshape(tuple(tensor.dims))
 
 
@@ -126,9 +120,7 @@ def skeleton(graph: gs.Graph) -> tuple[onnx.ModelProto, list[gs.Constant]]:
             elif isinstance(constant._values, np.ndarray):  # graphsurgeon would not pack 4-bit values
                 constant.values = LazyValues(numpy_helper.from_array(constant.values))
         model = gs.export_onnx(graph, do_type_check=False)
-        if len({constant.name for constant in every if constant.outputs}) == sum(
-            bool(c.outputs) for c in every
-        ):
+        if len({constant.name for constant in every if constant.outputs}) == sum(bool(c.outputs) for c in every):
             _drop_copies(model.graph, frozenset())
         return model, large
     finally:
@@ -167,9 +159,7 @@ def write(graph: gs.Graph, path: Path) -> Path:
     streamed = []
     for index, stub in reversed(list(enumerate(model.graph.initializer)) if inline else []):
         if stub.external_data:
-            streamed.append(
-                (TensorProto(name=stub.name, dims=stub.dims, data_type=stub.data_type), _raw(weight(stub)))
-            )
+            streamed.append((TensorProto(name=stub.name, dims=stub.dims, data_type=stub.data_type), _raw(weight(stub))))
             del model.graph.initializer[index]
     stubs = [(tensor, weight(tensor)) for tensor in _tensors(model.graph) if tensor.external_data]
     if inline:

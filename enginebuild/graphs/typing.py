@@ -21,9 +21,7 @@ def infer(graph: gs.Graph) -> None:
                 continue
             tensor.dtype = onnx.helper.tensor_dtype_to_np_dtype(found.elem_type)
             if found.HasField("shape"):
-                tensor.shape = [
-                    d.dim_value if d.HasField("dim_value") else d.dim_param for d in found.shape.dim
-                ]
+                tensor.shape = [d.dim_value if d.HasField("dim_value") else d.dim_param for d in found.shape.dim]
 
 
 def _values(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:

@@ -82,18 +82,14 @@ def _read_varint(file: BinaryIO) -> int:
     raise ValueError("a number runs past the end")
 
 
-def write(
-    file: BinaryIO, model: ModelProto, weights: Sequence[tuple[TensorProto, bytes | memoryview]]
-) -> None:
+def write(file: BinaryIO, model: ModelProto, weights: Sequence[tuple[TensorProto, bytes | memoryview]]) -> None:
     """Write `model` with further initializers, each an empty tensor and its bytes. It loses its graph."""
     parts: list[bytes | memoryview] = [model.graph.SerializeToString(deterministic=True)]
     for tensor, data in weights:
         head = tensor.SerializeToString(deterministic=True) + _prefix(_RAW_DATA, len(data))
         parts += [_prefix(_INITIALIZER, len(head) + len(data)) + head, data]
     model.ClearField("graph")
-    file.writelines(
-        [model.SerializeToString(deterministic=True), _prefix(_GRAPH, sum(map(len, parts))), *parts]
-    )
+    file.writelines([model.SerializeToString(deterministic=True), _prefix(_GRAPH, sum(map(len, parts))), *parts])
 
 
 def _prefix(number: int, length: int) -> bytes:

@@ -32,9 +32,7 @@ class Outcome:
         """Each fault, without the names and numbers that differ between a graph and a piece of it."""
 
         def plain(text: str) -> str:
-            words = re.findall(
-                r"[^\s,()\[\]{}'\"]+", re.sub(r"\{ForeignNode.*?\}", "", text.strip().split("\n")[0])
-            )
+            words = re.findall(r"[^\s,()\[\]{}'\"]+", re.sub(r"\{ForeignNode.*?\}", "", text.strip().split("\n")[0]))
             return " ".join(w for w in words if w.rstrip(":.") not in names and w.rstrip(":.").isalpha())
 
         faults = [f"{error['operator']}: {plain(error['description'])}" for error in self.errors]

@@ -15,7 +15,7 @@ from enginebuild.errors import StepError
 from enginebuild.graphs import files, typing
 from enginebuild.steps import adapt
 from enginebuild.steps.attempt import Outcome, attempt
-from enginebuild.surgery import explain, nodes, shrink, structure, trtexec
+from enginebuild.surgery import causes, explain, nodes, shrink, structure, trtexec
 from enginebuild.surgery.scene import Scene
 
 _REQUEST = ("builder", "profiles", "feeds", "options", "capabilities")
@@ -63,8 +63,7 @@ def run(job: Job) -> Facts:
     last = trials.of_file(path, inputs, "the result")
     if not fails(last):
         job.warn(
-            "the small graph does not fail as the whole one does: the fault may depend on the weights, or "
-            "on chance"
+            "the small graph does not fail as the whole one does: the fault may depend on the weights, or on chance"
         )
     told = last if fails(last) else whole
     explanation = explain.explain(model, told.errors, told.log, profiles) if told.errors or told.log else ""
@@ -72,7 +71,7 @@ def run(job: Job) -> Facts:
         "failed": True,
         "reproduced": fails(last),
         "failure": told.failure,
-        "explanation": explanation,
+        "explanation": explanation.replace(causes.SHRINK, "").strip(),
         "nodes": [nodes.describe(node) for node in piece.nodes],
         "of": len(scene.graph.nodes),
         "builds": trials.count,

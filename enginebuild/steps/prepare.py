@@ -66,15 +66,11 @@ def _allowed(names: Sequence[str]) -> set[str]:
 def _edited(job: Job, settings: dict[str, Any], wanted: dict[str, Any]) -> tuple[gs.Graph, bool]:
     """The source after the spec's edits, and whether the source itself can no longer stand for it."""
     given = job.params.get("path")
-    graph = source.load(
-        Path(given) if given else job.inputs["source"] / files.MODEL, given or "the model's file"
-    )
+    graph = source.load(Path(given) if given else job.inputs["source"] / files.MODEL, given or "the model's file")
     structure.check_connected(graph)
     before = {tensor.name for tensor in graph.inputs}
     graph = edits.apply(graph, settings)
-    dimensions.check(
-        graph, {k: v for k, v in wanted.items() if k not in before - {t.name for t in graph.inputs}}
-    )
+    dimensions.check(graph, {k: v for k, v in wanted.items() if k not in before - {t.name for t in graph.inputs}})
     if job.params.get("outputs") and not settings.get("cut"):
         edits.pick(graph, job.params["outputs"])
     edited = any(settings.get(key) for key in ("freeze", "cut", "surgery"))
@@ -86,7 +82,9 @@ def _object(graph: gs.Graph, job: Job, allowed: set[str]) -> None:
     """Fail or warn where the graph needs a rewrite that is not allowed: it would fail obscurely later."""
     for level in ("warn", "fail"):
         rules = [r for r in RULES if r.rewrite.otherwise == level and r.rewrite.name not in allowed]
-        found = [Finding(node, rewrite.problem, rewrite.advice()) for node, rewrite in matches(graph, rules)]
+        matched = list(matches(graph, rules))
+        needed = allowed | {rewrite.name for _, rewrite in matched}
+        found = [Finding(node, rewrite.problem, rewrite.advice(needed)) for node, rewrite in matched]
         if found and level == "fail":
             raise StepError(render(found))
         if found:
@@ -103,9 +101,7 @@ def _settle(graph: gs.Graph, declared: list[tuple[Any, Any]], renames: dimension
         if nodes.is_sequence(output):
             continue
         if output.dtype is None:
-            raise StepError(
-                f"the type of output {output.name!r} is unknown: set its dtype in `graph.surgery`"
-            )
+            raise StepError(f"the type of output {output.name!r} is unknown: set its dtype in `graph.surgery`")
         if dtype is not None and nodes.dtype(output) != dtype:
             ends.keep_type(graph, index, dtype)
         dimensions.settle(graph.outputs[index], shape, renames)

@@ -21,7 +21,7 @@ NARROW = (
     "as in `shape: [batch, 3, 32*h, 32*w]`. If the exporter recorded a size as a constant, export again "
     "with that dimension dynamic."
 )
-_SHRINK = "`enginebuild diagnose MODEL` shrinks the graph to the few nodes that fail, for a bug report."
+SHRINK = "`enginebuild diagnose MODEL` shrinks the graph to the few nodes that fail, for a bug report."
 _REPLACE = "Write it with other operators, in the model or in a `graph.surgery` function"
 
 _DATA_DEPENDENT = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
@@ -47,20 +47,17 @@ _MESSAGES = [
     (
         "must be an initializer|is_weights|must be a constant|must be known at",
         "TensorRT needs one of this node's inputs when it builds, but the graph computes it at run time.",
-        "Make it a constant: fix the dimension that it comes from in `profiles`, or the input under "
-        "`graph.freeze`.",
+        "Make it a constant: fix the dimension that it comes from in `profiles`, or the input under `graph.freeze`.",
     ),
     (
-        "but must have type|[Uu]nsupported (ONNX |input )?(data ?)?type|must (be of|have) (the )?same "
-        "type|UINT8",
+        "but must have type|[Uu]nsupported (ONNX |input )?(data ?)?type|must (be of|have) (the )?same type|UINT8",
         "This builder does not take these types here.",
         "Cast to float32, int32 or int64 before this node, in the model or in a `graph.surgery` function.",
     ),
     (
         "Dimensions with name .* must be equal",
         "Two dimensions have one name, which tells TensorRT that they are always equal.",
-        "Give each a name of its own, as in "
-        "`inputs: {past: {shape: [1, past, 8]}, new: {shape: [1, new, 8]}}`.",
+        "Give each a name of its own, as in `inputs: {past: {shape: [1, past, 8]}, new: {shape: [1, new, 8]}}`.",
     ),
     (
         "self-consistent|violate shape constraints",
@@ -78,10 +75,14 @@ _MESSAGES = [
         "Lower the max sizes in `profiles`.",
     ),
     (
+        "Strided & Dilated Deconv",
+        "This builder can't run a ConvTranspose that has both strides and dilations.",
+        "Use a larger kernel with zeros in the gaps, and no dilation.",
+    ),
+    (
         "Could not find any implementation|No matching rules found",
         "The builder has no kernel for this, at this precision, on this GPU.",
-        "Try another precision, `convert.keep_fp32` for these nodes, or a larger `options.workspace`. "
-        f"{_SHRINK}",
+        f"Try another precision, `convert.keep_fp32` for these nodes, or a larger `options.workspace`. {SHRINK}",
     ),
 ]
 
@@ -101,10 +102,8 @@ def general(said: str) -> Finding:
             return Finding(None, cause, advice)
     # An assertion ends in a sentence for people: `mode == "none": ScatterND with reduction is not supported.`
     if sentence := re.search(r'(?:: |&& ")([A-Z][^:"\n]* [^:"\n]*support[^:"\n]*)"?$', said, re.MULTILINE):
-        return Finding(None, sentence[1], f"{_REPLACE}. {_SHRINK}")
-    return Finding(
-        None, "TensorRT can't build this, for a reason that enginebuild does not recognise.", _SHRINK
-    )
+        return Finding(None, sentence[1], f"{_REPLACE}. {SHRINK}")
+    return Finding(None, "TensorRT can't build this, for a reason that enginebuild does not recognise.", SHRINK)
 
 
 def needs_consent(scene: Scene, node: gs.Node, said: str) -> Finding | None:
@@ -130,14 +129,10 @@ def _unsupported(scene: Scene, node: gs.Node, said: str) -> Finding | None:
         return None
     cause = f"This builder has no {nodes.kind(node)} operator."
     if any(map(nodes.is_sequence, (*node.inputs, *node.outputs))):
-        cause = (
-            "TensorRT has no sequences, and the items of this one can't be listed when the engine is built."
-        )
+        cause = "TensorRT has no sequences, and the items of this one can't be listed when the engine is built."
         advice = "Fix the size or the trip count that decides its length, or use one tensor in the model."
     elif node.domain == "com.microsoft":
-        advice = (
-            "It is onnxruntime's own: use the ONNX file from before onnxruntime optimised or quantised it."
-        )
+        advice = "It is onnxruntime's own: use the ONNX file from before onnxruntime optimised or quantised it."
     elif nodes.schema(nodes.kind(node), scene.graph.opset) is None:
         advice = f"{_REPLACE}, or load a plugin that provides it: `options: {{plugins: [libplugin.so]}}`."
     else:
@@ -198,9 +193,7 @@ def _branch_ranks(scene: Scene, node: gs.Node, said: str) -> Finding | None:
     first, second = (nodes.shape_text(tensor.shape) for tensor in odd)
     cause = f"Its branches return {first} and {second}, but an engine's ranks are fixed."
     sources = structure.upstream(node.inputs[0], lambda tensor: tensor.name in scene.known)
-    names = shapes.names(
-        dim for t in sources if t.name in scene.known for dim in scene.known[t.name].flat if dim
-    )
+    names = shapes.names(dim for t in sources if t.name in scene.known for dim in scene.known[t.name].flat if dim)
     if not names or not scene.profiles:
         return Finding(
             node,
@@ -220,9 +213,7 @@ def _branch_ranks(scene: Scene, node: gs.Node, said: str) -> Finding | None:
 
 def _input_decides_shape(scene: Scene, node: gs.Node, said: str) -> Finding | None:
     deciding = [tensor for index in _SHAPE_INPUTS.get(node.op, ()) if (tensor := nodes.given(node, index))]
-    sources = [
-        s for t in deciding for s in structure.upstream(t, lambda t: nodes.producer(t, "Shape") is not None)
-    ]
+    sources = [s for t in deciding for s in structure.upstream(t, lambda t: nodes.producer(t, "Shape") is not None)]
     inputs = [t for t in scene.graph.inputs if t in sources and nodes.type_name(t) in nodes.FLOATS]
     small = [t for t in inputs if nodes.is_static(t.shape) and np.prod(t.shape) <= 8]
     if not small:

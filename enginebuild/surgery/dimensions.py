@@ -120,8 +120,7 @@ def shared_by_mistake(graph: gs.Graph, wanted: Mapping[str, Any]) -> Iterator[Fi
                 f"The file gives {len(owners)} inputs the dimension {name!r}, so the engine would take only "
                 "equal "
                 "sizes there, yet this node joins them end to end.",
-                "If they can differ, give each a name of its own, and range those in `profiles`:\n  "
-                f"inputs:{lines}",
+                f"If they can differ, give each a name of its own, and range those in `profiles`:\n  inputs:{lines}",
             )
 
 

@@ -11,9 +11,7 @@ from enginebuild.graphs import files
 from enginebuild.surgery import nodes, structure
 from enginebuild.surgery.rewrite import Rewrite
 
-PASSTHROUGH = Rewrite(
-    "passthrough", "an output that is also an input, or listed twice, gets a name of its own"
-)
+PASSTHROUGH = Rewrite("passthrough", "an output that is also an input, or listed twice, gets a name of its own")
 SEQUENCE_ENDS = Rewrite("sequence_outputs", "an output that is a sequence becomes one output an item")
 FLOAT64_ENDS = Rewrite("float64_io", "float64 inputs and outputs become float32")
 
@@ -24,9 +22,7 @@ def repair(graph: gs.Graph, warn: Callable[[str], None]) -> list[Rewrite]:
     for index, tensor in enumerate(graph.outputs):
         if tensor in graph.inputs or tensor in graph.outputs[:index]:
             copy = gs.Variable(names.fresh(f"{tensor.name}_out"), tensor.dtype, tensor.shape)
-            graph.nodes.append(
-                gs.Node("Identity", names.fresh(f"{copy.name}~Identity"), {}, [tensor], [copy])
-            )
+            graph.nodes.append(gs.Node("Identity", names.fresh(f"{copy.name}~Identity"), {}, [tensor], [copy]))
             graph.outputs[index] = copy
             warn(f"an engine can't use a name twice, so the output {tensor.name!r} is now {copy.name!r}")
             done.append(PASSTHROUGH)
@@ -44,9 +40,7 @@ def _narrow(graph: gs.Graph, names: structure.Names) -> None:
     for index, tensor in enumerate(graph.inputs):
         if nodes.type_name(tensor) == "float64":
             graph.inputs[index] = outer = _take_name(tensor, names, np.float32)
-            cast = gs.Node(
-                "Cast", names.fresh(f"{outer.name}~Cast"), {"to": TensorProto.DOUBLE}, [outer], [tensor]
-            )
+            cast = gs.Node("Cast", names.fresh(f"{outer.name}~Cast"), {"to": TensorProto.DOUBLE}, [outer], [tensor])
             graph.nodes.append(cast)
     for index, tensor in enumerate(graph.outputs):
         if nodes.type_name(tensor) == "float64":
@@ -67,9 +61,7 @@ def spread(graph: gs.Graph, warn: Callable[[str], None]) -> list[Rewrite]:
             )
         for index, item in enumerate(maker.inputs):
             outputs.append(gs.Variable(names.fresh(f"{tensor.name}.{index}"), item.dtype, item.shape))
-            graph.nodes.append(
-                gs.Node("Identity", names.fresh(f"{maker.name}~item"), {}, [item], outputs[-1:])
-            )
+            graph.nodes.append(gs.Node("Identity", names.fresh(f"{maker.name}~item"), {}, [item], outputs[-1:]))
         warn(f"an engine can't return a sequence, so {tensor.name!r} is now {tensor.name}.0 and onwards")
         done.append(SEQUENCE_ENDS)
     if done:
@@ -83,9 +75,7 @@ def keep_type(graph: gs.Graph, index: int, dtype: np.dtype[np.generic]) -> None:
     _behind(graph, index, structure.Names.of(graph), "Cast", dtype, to=files.element_type(dtype))
 
 
-def _behind(
-    graph: gs.Graph, index: int, names: structure.Names, op: str, dtype: object, **attrs: int
-) -> None:
+def _behind(graph: gs.Graph, index: int, names: structure.Names, op: str, dtype: object, **attrs: int) -> None:
     """Put a node between an output and what makes it."""
     inner = graph.outputs[index]
     graph.outputs[index] = outer = _take_name(inner, names, dtype)

@@ -11,14 +11,10 @@ from enginebuild.surgery.findings import Finding, render
 from enginebuild.surgery.scene import Profile, Scene
 
 _BAD_SIZE = re.compile("self-consistent|violate shape constraints")
-_NOISE = re.compile(
-    r"only because there is no GPU|While parsing node number|--- (Begin|End) node|already exists"
-)
+_NOISE = re.compile(r"only because there is no GPU|While parsing node number|--- (Begin|End) node|already exists")
 
 
-def explain(
-    model: Path, errors: Sequence[Mapping[str, str]], log: Sequence[str], profiles: Sequence[Profile]
-) -> str:
+def explain(model: Path, errors: Sequence[Mapping[str, str]], log: Sequence[str], profiles: Sequence[Profile]) -> str:
     """The node, the cause and the next thing to try, for each fault in the parser's `errors` or the log."""
     scene, log = Scene(model, profiles), [line for line in log if not _NOISE.search(line)]
     findings = [causes.find(scene, node, said) for node, said in suspects(scene, errors, log)]
@@ -28,9 +24,7 @@ def explain(
     return render(findings or [causes.general(said)])
 
 
-def suspects(
-    scene: Scene, errors: Sequence[Mapping[str, str]], log: Sequence[str]
-) -> list[tuple[gs.Node, str]]:
+def suspects(scene: Scene, errors: Sequence[Mapping[str, str]], log: Sequence[str]) -> list[tuple[gs.Node, str]]:
     """The nodes that TensorRT names, with what it said of each."""
     said: dict[str, list[str]] = {}
     for error in errors:

@@ -106,6 +106,4 @@ def _onnxruntime(model: Any) -> Any:
     options.intra_op_num_threads = 1  # sums in one order, for the same bytes on any number of cores
     options.log_severity_level = 4
     options.enable_cpu_mem_arena = False
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])

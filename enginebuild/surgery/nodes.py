@@ -95,6 +95,10 @@ def rank(tensor: gs.Tensor | None) -> int | None:
     return None if tensor is None or tensor.shape is None else len(tensor.shape)
 
 
+def is_returned(tensor: gs.Tensor) -> bool:
+    return any(reader.op == RETURN for reader in tensor.outputs)
+
+
 def used(node: gs.Node) -> int:
     """How many of the node's outputs count, up to the last one that has a reader."""
     return max((index + 1 for index, tensor in enumerate(node.outputs) if tensor.outputs), default=1)

@@ -1,6 +1,6 @@
 """What a rewrite is: a test on one node, and a function that writes the nodes to take its place."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -37,9 +37,10 @@ class Rewrite:
         """Decorate a function that does this rewrite for some operators (all, if none is named)."""
         return lambda apply: Rule(self, frozenset(ops), where, apply, late, before)
 
-    def advice(self) -> str:
-        """What to tell someone whose graph has a match that is not allowed."""
-        return f"A rewrite can help: {self.summary}. Add to the model:\n  graph: {{allow: [{self.name}]}}"
+    def advice(self, others: Iterable[str] = ()) -> str:
+        """What to do about a match that is not allowed. The graph needs the `others` allowed too."""
+        names = ", ".join(sorted({self.name, *others}))
+        return f"A rewrite can help: {self.summary}. Add to the model:\n  graph: {{allow: [{names}]}}"
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,7 @@ class Pieces:
         for tensor in structure.tensors(self.graph):
             if tensor.shape is not None and None in tensor.shape and usual.get(tensor.name):
                 tensor.shape = [
-                    size if dim is None else dim
-                    for dim, size in zip(tensor.shape, usual[tensor.name], strict=True)
+                    size if dim is None else dim for dim, size in zip(tensor.shape, usual[tensor.name], strict=True)
                 ]
 
     def of(self, chosen: Iterable[gs.Node]) -> gs.Graph:
@@ -36,15 +35,11 @@ class Pieces:
         while pending:
             if (node := pending.pop()).name not in names:
                 names.add(node.name)
-                pending += [
-                    maker for t in structure.reads(node) if not self._can_feed(t) for maker in t.inputs
-                ]
+                pending += [maker for t in structure.reads(node) if not self._can_feed(t) for maker in t.inputs]
         kept = [node for node in self.graph.nodes if node.name in names]
         made = {t.name: t for node in kept for t in node.outputs if t.name}
         read = {t.name: t for node in kept for t in structure.reads(node) if not isinstance(t, gs.Constant)}
-        outputs = [
-            tensor for name, tensor in made.items() if name not in read or tensor in self.graph.outputs
-        ]
+        outputs = [tensor for name, tensor in made.items() if name not in read or tensor in self.graph.outputs]
         inputs = [tensor for name, tensor in read.items() if name not in made]
         whole = self.graph
         return gs.Graph(
@@ -60,9 +55,7 @@ class Pieces:
     def _can_feed(self, tensor: gs.Tensor) -> bool:
         if tensor.dtype is None or tensor.shape is None or None in tensor.shape or nodes.is_sequence(tensor):
             return False
-        weight = any(
-            all(isinstance(t, gs.Constant) for t in maker.inputs if t.name) for maker in tensor.inputs
-        )
+        weight = any(all(isinstance(t, gs.Constant) for t in maker.inputs if t.name) for maker in tensor.inputs)
         return not weight and tensor.name not in self._shape_values
 
 
@@ -96,9 +89,7 @@ def _needed(candidates: list[gs.Node], failing: Callable[[Sequence[gs.Node]], bo
         while needed and low > 0 and failing(candidates[:low] + needed):
             candidates, low, step = candidates[:low], max(0, low - 2 * step), 2 * step
         lengths = range(low + 1 if needed else 1, len(candidates))
-        length = lengths.start + bisect.bisect_left(
-            lengths, True, key=lambda n: failing(candidates[:n] + needed)
-        )
+        length = lengths.start + bisect.bisect_left(lengths, True, key=lambda n: failing(candidates[:n] + needed))
         needed, candidates = [candidates[length - 1], *needed], candidates[: length - 1]
     return needed
 
@@ -116,6 +107,4 @@ def randomise(graph: gs.Graph) -> None:
             positive = (weight.values > 0).all()  # as scales and variances must be
             weight.values = (np.abs(noise) + 0.01 if positive else noise).astype(weight.values.dtype)
         elif any(reader.op == "DequantizeLinear" and reader.inputs[0] is weight for reader in weight.outputs):
-            weight.values = (
-                random.integers(-7, 8, weight.shape).astype(np.float32).astype(weight.values.dtype)
-            )
+            weight.values = random.integers(-7, 8, weight.shape).astype(np.float32).astype(weight.values.dtype)

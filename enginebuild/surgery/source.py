@@ -33,14 +33,18 @@ def load(path: Path, shown: str) -> gs.Graph:
     graph.ir_version = max(graph.ir_version or 0, 7)
     structure.name_uniquely(graph)
     structure.tidy(graph)
+    for tensor in structure.tensors(graph):
+        if getattr(tensor, "type", None) in ("optional_type", "map_type"):
+            raise StepError(
+                f"{shown}: {tensor.name!r} is an optional value or a map, and TensorRT has only tensors. "
+                "Export the model with a tensor there."
+            )
     return graph
 
 
 def _parse(path: Path, shown: str) -> tuple[onnx.ModelProto, dict[str, Any]]:
     if not path.is_file():
-        raise StepError(
-            f"{shown} {'is a folder: name the ONNX file in it' if path.is_dir() else 'does not exist'}"
-        )
+        raise StepError(f"{shown} {'is a folder: name the ONNX file in it' if path.is_dir() else 'does not exist'}")
     with path.open("rb") as file:
         head = file.read(64)
     for magic, verdict in _IMPOSTORS.items():
@@ -50,13 +54,9 @@ def _parse(path: Path, shown: str) -> tuple[onnx.ModelProto, dict[str, Any]]:
         model, weights = files.parse(path)
     except (DecodeError, ValueError):
         size = path.stat().st_size
-        raise StepError(
-            f"{shown} ({size:,} bytes) is truncated, or is not ONNX: copy or export it again"
-        ) from None
+        raise StepError(f"{shown} ({size:,} bytes) is truncated, or is not ONNX: copy or export it again") from None
     if not model.graph.output:
-        raise StepError(
-            f"{shown} {'holds no graph with outputs' if head else 'is empty'}: copy or export it again"
-        )
+        raise StepError(f"{shown} {'holds no graph with outputs' if head else 'is empty'}: copy or export it again")
     if not model.opset_import:
         raise StepError(f"{shown} names no opset, so it may be truncated: copy or export it again")
     return model, weights

@@ -76,6 +76,8 @@ class Sweep:
     def _values(self, node: gs.Node) -> Sequence[Any] | None:
         if node.op == "Identity" and isinstance(node.inputs[0], gs.Constant):
             return None  # its readers skip it
+        if node.op == "Cast" and nodes.type_name(node.outputs[0]) == "uint8" and nodes.is_returned(node.outputs[0]):
+            return None  # the only way to make a uint8 output
         if node.name not in self.faults and (found := symbols.follow(node, self.known)) is not None:
             if all(isinstance(element, int) for element in found.flat):
                 return [found.astype(nodes.dtype(node.outputs[0]) or np.int64)]
@@ -87,9 +89,7 @@ def _fold(node: gs.Node, values: Sequence[Any], build: Builder) -> list[gs.Node]
     outputs = list(node.outputs)
     structure.detach(node)
     for tensor, array in zip(outputs, values, strict=True):
-        if any(
-            reader.op == nodes.RETURN for reader in tensor.outputs
-        ):  # parsers want every output to come from a node
+        if nodes.is_returned(tensor):  # parsers want every output to come from a node
             _join(gs.Constant(build.names.fresh(f"{tensor.name}~value"), array), tensor, build)
         else:
             tensor.to_constant(array)

@@ -35,20 +35,15 @@ def command(model: str, inputs: Sequence[Mapping[str, Any]], params: Mapping[str
     return shlex.join([*words, "--skipInference", "--verbose"])
 
 
-def _shapes(
-    inputs: Sequence[Mapping[str, Any]], profiles: Sequence[Any], feeds: Mapping[str, Any]
-) -> list[str]:
+def _shapes(inputs: Sequence[Mapping[str, Any]], profiles: Sequence[Any], feeds: Mapping[str, Any]) -> list[str]:
     dims = {entry["name"]: feeds.get(entry["name"], {}).get("values") or entry["shape"] for entry in inputs}
-    varying = {
-        f"'{name}'" if ":" in name else name: shape for name, shape in dims.items() if shapes.names(shape)
-    }
+    varying = {f"'{name}'" if ":" in name else name: shape for name, shape in dims.items() if shapes.names(shape)}
     words = []
     for index, profile in enumerate(profiles if varying else []):
         words += [f"--profile={index}"] * (len(profiles) > 1)
         for corner, flag in enumerate(("min", "opt", "max")):
             sizes = {
-                name: "x".join(map(str, shapes.corners(shape, profile)[corner]))
-                for name, shape in varying.items()
+                name: "x".join(map(str, shapes.corners(shape, profile)[corner])) for name, shape in varying.items()
             }
             words.append(f"--{flag}Shapes=" + ",".join(f"{name}:{size}" for name, size in sizes.items()))
     return words

@@ -9,9 +9,7 @@ WEIGHTS |= {"kernel": noise(8, 8, 3, 3), "table": noise(9, 8), "cos": noise(9, 2
 
 
 def fused(nodes, inputs="float[n, 5, 8] x", outputs="float[?, ?, ?] y", opset=17):
-    return model(
-        f"({inputs}) => ({outputs}) {{ {nodes.replace('ms.', 'com.microsoft.')} }}", opset, **WEIGHTS
-    )
+    return model(f"({inputs}) => ({outputs}) {{ {nodes.replace('ms.', 'com.microsoft.')} }}", opset, **WEIGHTS)
 
 
 def image(nodes, **settings):
@@ -99,9 +97,7 @@ def test_fusions_that_onnxruntime_runs_only_on_a_gpu(tmp_path):
         "float[n, 3, 3, 8] x",
         opset=21,
     )
-    extra = model(
-        "() => () {}", flat=[0, 1, 8], nhwc=WEIGHTS["kernel"].transpose(0, 2, 3, 1)
-    ).graph.initializer
+    extra = model("() => () {}", flat=[0, 1, 8], nhwc=WEIGHTS["kernel"].transpose(0, 2, 3, 1)).graph.initializer
     for graph in (source.graph, plain.graph):
         graph.initializer.extend(extra)
     Prepared(tmp_path, source).assert_equal(plain.SerializeToString(), atol=1e-4).build()

@@ -7,14 +7,13 @@ STATISTICS = {"g": noise(4) + 1, "b": noise(4), "m": noise(4), "v": noise(4) ** 
 
 
 def resize(settings, operands, **weights):
-    text = f"(float[n, 2, 11, 16] x) => (float[?, ?, ?, ?] y) {{ {operands[0]} y = Resize<antialias=1, {settings}>({operands[1]}) }}"
+    text = f"""(float[n, 2, 11, 16] x) => (float[?, ?, ?, ?] y) {{
+        {operands[0]}  y = Resize<antialias=1, {settings}>({operands[1]}) }}"""
     return model(text, 18, **weights)
 
 
 @cases(
-    linear=resize(
-        'mode="linear"', ("n = Shape<end=2>(x) s = Concat<axis=0>(n, size)", 'x, "", "", s'), size=[5, 6]
-    ),
+    linear=resize('mode="linear"', ("n = Shape<end=2>(x) s = Concat<axis=0>(n, size)", 'x, "", "", s'), size=[5, 6]),
     cubic=resize('mode="cubic", exclude_outside=1', ("", 'x, "", s'), s=np.float32([1, 1, 0.4, 1.5])),
     some_axes=resize('mode="linear", axes=[3]', ("", 'x, "", "", s'), s=[7]),
     overlapping_blocks=model(
@@ -25,7 +24,7 @@ def resize(settings, operands, **weights):
         block=[3, 2],
     ),
     defined_by_onnx=model(
-        "(float[n, 2, 3] x) => (float[n, 4, 5, 2] y) { y = AffineGrid(x, size) }".replace("[n,", "[2,"),
+        "(float[2, 2, 3] x) => (float[2, 4, 5, 2] y) { y = AffineGrid(x, size) }",
         20,
         size=[2, 1, 4, 5],
     ),
@@ -43,15 +42,23 @@ def test_slower_rewrites_wait_for_a_refusal(tmp_path, source):
 
 @cases(
     pool=model("(float[n, 2, 4, 4] x) => (float[n, 2, 3, 3] y) { y, i = MaxPool<kernel_shape=[2, 2]>(x) }"),
-    norm=model(
-        "(float[n, 4] x) => (float[n, 4] y) { y, mean, deviation = LayerNormalization(x, g) }", **STATISTICS
-    ),
+    norm=model("(float[n, 4] x) => (float[n, 4] y) { y, mean, deviation = LayerNormalization(x, g) }", **STATISTICS),
     inside_if=model("""(float[1, 2, 4] x, bool c) => (float[1, 2, 3] y) {
         y = If(c) <then_branch = yes () => (float[1, 2, 3] a) { a, i = MaxPool<kernel_shape=[2]>(x) },
                    else_branch = no () => (float[1, 2, 3] b) { b = AveragePool<kernel_shape=[2]>(x) }> }"""),
 )
 def test_unused_optional_outputs(tmp_path, source):
     repaired(tmp_path, source, "unused_outputs")
+
+
+@cases(
+    slice=model("(float[4, n] x) => (float[2, n] y) { y = Slice(x, start, end) }", start=[1], end=[3]),
+    loop=model("""(float[2] x, int64 trips) => (float[2] y) {
+        y = Loop(trips, "", x) <body = body (int64 i, bool c, float[2] a) => (bool d, float[2] b) {
+            d = Identity(c)  b = Tanh(a) }> }"""),
+)
+def test_omitted_optional_inputs(tmp_path, source):
+    repaired(tmp_path, source, "omitted_inputs")
 
 
 def test_batch_norm_in_training_mode(tmp_path):
@@ -74,9 +81,7 @@ def test_dropout_that_drops_nothing(tmp_path):
 
 
 def flatten(shape, rank="?, ?"):
-    return model(
-        f"(float[n, 4, 2] x) => (float[{rank}] y) {{ r = Relu(x)  y = Reshape(r, shape) }}", shape=shape
-    )
+    return model(f"(float[n, 4, 2] x) => (float[{rank}] y) {{ r = Relu(x)  y = Reshape(r, shape) }}", shape=shape)
 
 
 @pytest.mark.parametrize(
@@ -89,9 +94,7 @@ def flatten(shape, rank="?, ?"):
 )
 def test_a_guess_needs_consent_and_becomes_the_baseline(tmp_path, source, name, meant):
     message = failure(tmp_path, source)
-    assert (
-        message.startswith(f"node '{source.graph.node[1].name}'") and f"graph: {{allow: [{name}]}}" in message
-    )
+    assert message.startswith(f"node '{source.graph.node[1].name}'") and f"graph: {{allow: [{name}]}}" in message
     prepared = Prepared(tmp_path, source, [name])
     prepared.assert_equal(prepared.baseline).assert_equal(meant.SerializeToString()).build()
 
@@ -114,7 +117,8 @@ def test_squeeze_without_axes(tmp_path):
 
 def scatter_nd(reduction):
     return model(
-        f'(float[3, 2, n] x, float[3, n] u) => (float[3, 2, n] y) {{ y = ScatterND<reduction="{reduction}">(x, at, u) }}',
+        f"""(float[3, 2, n] x, float[3, n] u) => (float[3, 2, n] y) {{
+        y = ScatterND<reduction="{reduction}">(x, at, u) }}""",
         18,
         at=[[0, 1], [-1, 0], [2, 0]],
     )

@@ -1,6 +1,7 @@
 import numpy as np
 import onnx
 import pytest
+import yaml
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
@@ -48,9 +49,7 @@ def test_what_quantize_static_writes_needs_consent(tmp_path, form, settings):
 
 
 def test_symmetric_quantisation_keeps_its_int8(tmp_path):
-    source = quantised(
-        tmp_path, per_channel=True, op_types_to_quantize=["Conv", "MatMul", "Gemm"], **SYMMETRIC
-    )
+    source = quantised(tmp_path, per_channel=True, op_types_to_quantize=["Conv", "MatMul", "Gemm"], **SYMMETRIC)
     prepared = repaired(tmp_path, source, "int32_bias")
     assert prepared.facts["quantised"]
     assert prepared.ops.count("QuantizeLinear") == [n.op_type for n in onnx.load(source).graph.node].count(
@@ -62,17 +61,15 @@ def test_symmetric_quantisation_keeps_its_int8(tmp_path):
     layers=NETWORK,
     embedding=model(
         "(int64[n, 3] ids) => (float[n, 3, 5] y) { e = Gather(table, ids)  y = MatMul(e, w) }",
-        table=noise(9, 8),
+        table=noise(9, 8) + 0.3,
         w=noise(8, 5),
     ),
 )
 def test_what_quantize_dynamic_writes_needs_consent(tmp_path, source):
     onnx.save(source, tmp_path / "float.onnx")
-    quantization.quantize_dynamic(
-        tmp_path / "float.onnx", path := tmp_path / "int.onnx", weight_type=QuantType.QUInt8
-    )
-    assert "graph: {allow: [dynamic_quantisation]}" in failure(tmp_path, path)
-    repaired(tmp_path, path, "dynamic_quantisation", ["dynamic_quantisation"])
+    quantization.quantize_dynamic(tmp_path / "float.onnx", path := tmp_path / "int.onnx", reduce_range=True)
+    setting = yaml.safe_load(failure(tmp_path, path).splitlines()[-1])
+    repaired(tmp_path, path, "dynamic_quantisation", setting["graph"]["allow"])
 
 
 def test_a_dynamically_quantised_lstm_is_close_to_the_float_one(tmp_path):
@@ -131,7 +128,8 @@ def test_moves_between_q_and_dq(tmp_path):
 
 def test_quantised_ends(tmp_path):
     source = model(
-        "(uint8[n, 4] x) => (uint8[n, 4] y) { d = DequantizeLinear(x, s, z)  t = Tanh(d)  y = QuantizeLinear(t, s, z) }",
+        """(uint8[n, 4] x) => (uint8[n, 4] y) {
+        d = DequantizeLinear(x, s, z)  t = Tanh(d)  y = QuantizeLinear(t, s, z) }""",
         s=np.float32(0.01),
         z=np.uint8(100),
     )

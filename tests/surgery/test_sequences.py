@@ -58,17 +58,17 @@ def appending(trips, start, finish):
         y = ConcatFromSequence<axis=1>(s) }"""),
     inside_if=graph("""(float[n, 6] x, bool c) => (float[n, 3] y) {
         y = If(c) <
-            then_branch = yes () => (float[n, 3] a) { s = SplitToSequence<axis=1>(x, three)  a = SequenceAt(s, one) },
-            else_branch = no () => (float[n, 3] b) { s = SplitToSequence<axis=1>(x, three)  b = SequenceAt(s, zero) }> }"""),
+            then_branch = yes () => (float[n, 3] a) {
+                s = SplitToSequence<axis=1>(x, three)  a = SequenceAt(s, one) },
+            else_branch = no () => (float[n, 3] b) {
+                s = SplitToSequence<axis=1>(x, three)  b = SequenceAt(s, zero) }> }"""),
 )
 def test_sequences_become_tensors(tmp_path, source):
     assert not [op for op in repaired(tmp_path, source, "sequences").ops if "Sequence" in op]
 
 
 def test_a_returned_sequence_becomes_one_output_an_item(tmp_path):
-    prepared = Prepared(
-        tmp_path, graph("(float[n, 4] x) => (seq(float) y) { y = SplitToSequence<axis=1>(x, three) }")
-    )
+    prepared = Prepared(tmp_path, graph("(float[n, 4] x) => (seq(float) y) { y = SplitToSequence<axis=1>(x, three) }"))
     assert [(o["name"], o["shape"]) for o in prepared.facts["outputs"]] == [
         ("y.0", ["n", 3]),
         ("y.1", ["n", 1]),

@@ -11,14 +11,10 @@ def image(nodes, output="float[?, ?, ?, ?] y", **weights):
 
 
 @cases(
-    moved=image(
-        "a = Transpose(x)  b = Slice(a, start, end, start)  c = Concat<axis=1>(b, a)  y = Cast<to=1>(c)"
-    ),
+    moved=image("a = Transpose(x)  b = Slice(a, start, end, start)  c = Concat<axis=1>(b, a)  y = Cast<to=1>(c)"),
     returned=image("y = Transpose<perm=[0, 2, 3, 1]>(x)", "uint8[n, 4, 4, 2] y"),
     wraps_around=image("a = Add(x, k)  b = Mul(a, k)  c = Sub(b, x)  d = Div(c, two)  y = Cast<to=1>(d)"),
-    shifted=image(
-        'a = BitShift<direction="LEFT">(x, two)  b = BitShift<direction="RIGHT">(a, two)  y = Cast<to=1>(b)'
-    ),
+    shifted=image('a = BitShift<direction="LEFT">(x, two)  b = BitShift<direction="RIGHT">(a, two)  y = Cast<to=1>(b)'),
     compared=image("m = Greater(x, k)  y = Where(m, x, two)", "uint8[n, 2, 4, 4] y"),
     pooled=image("a = MaxPool<kernel_shape=[2, 2]>(x)  y = Cast<to=1>(a)"),
     resized=image('a = Resize(x, "", scales)  y = Cast<to=1>(a)', scales=np.float32([1, 1, 2, 2])),
@@ -27,6 +23,9 @@ def image(nodes, output="float[?, ?, ?, ?] y", **weights):
         "(int64[n] i) => (float[n] y) { b = Gather(table, i)  y = Cast<to=1>(b) }", table=np.uint8([250, 3])
     ),
     mask=model("(float[n, 4] x) => (uint8[n, 4] y) { s = Neg(x)  m = Less(x, s)  y = Cast<to=2>(m) }"),
+    constant_output=model(
+        "(float[2] x) => (float[2] y, uint8[2] b) { y = Neg(x)  b = Add(k, k) }", k=np.uint8([1, 200])
+    ),
     truncates=model(
         "(float[n, 4] x) => (float[n, 4] y) { a = Sigmoid(x)  s = Mul(a, top)  b = Cast<to=2>(s)  y = Cast<to=1>(b) }",
         top=np.float32(255),
@@ -76,9 +75,7 @@ def test_mixed_inputs_are_widened_and_the_output_keeps_its_type(tmp_path):
 
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])
 def test_weights_follow_the_data(tmp_path, half):
-    source = model(
-        f"({half}[1, 2, 4, 4] x) => ({half}[1, 2, 4, 4] y) {{ y = Conv(x, w) }}", 22, w=noise(2, 2, 1, 1)
-    )
+    source = model(f"({half}[1, 2, 4, 4] x) => ({half}[1, 2, 4, 4] y) {{ y = Conv(x, w) }}", 22, w=noise(2, 2, 1, 1))
     prepared = Prepared(tmp_path, source)
     assert prepared.ops == ["Conv"]
     prepared.build()

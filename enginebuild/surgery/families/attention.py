@@ -42,9 +42,7 @@ def _attend(
     scores = plus(build, scores, bias)
     if mask is not None:
         if nodes.rank(mask) == 1:
-            hidden = build(
-                "Not", build("Less", places, build("Reshape", build.cast(mask, np.int64), [-1, 1, 1, 1]))
-            )
+            hidden = build("Not", build("Less", places, build("Reshape", build.cast(mask, np.int64), [-1, 1, 1, 1])))
         else:
             hidden = build("Unsqueeze", build("Less", mask, 1), axes=[1, 2] if nodes.rank(mask) == 2 else [1])
         penalty = max(node.attrs.get("mask_filter_value", -10000.0), _lowest(dtype))
@@ -65,9 +63,7 @@ def _is_plain(node: gs.Node) -> bool:
     return not special and _mask_is_plain(nodes.given(node, 3), node.inputs[0])
 
 
-@FUSIONS.rule(
-    *contrib("Attention"), where=lambda node: _is_plain(node) and nodes.is_static(node.inputs[1].shape)
-)
+@FUSIONS.rule(*contrib("Attention"), where=lambda node: _is_plain(node) and nodes.is_static(node.inputs[1].shape))
 def attention(node: gs.Node, build: Builder) -> list[gs.Tensor]:
     x, weights, bias, mask, past, extra = nodes.padded(node, 6)
     sizes = node.attrs.get("qkv_hidden_sizes") or [weights.shape[1] // 3] * 3
@@ -112,13 +108,9 @@ def rotary(node: gs.Node, build: Builder) -> gs.Tensor:
         heads = node.attrs.get("num_heads")
         x = build("Reshape", x, [0, 0, heads, -1] if heads else [0, 0, -1, 2 * half])
     if nodes.rank(positions) != 2:  # the first token's position
-        positions = build(
-            "Unsqueeze", build("Add", build.count(build.size(x, 1 if flat else 2)), positions), axes=[0]
-        )
+        positions = build("Unsqueeze", build("Add", build.count(build.size(x, 1 if flat else 2)), positions), axes=[0])
     cos, sin = (
-        build(
-            "Unsqueeze", build("Gather", build.slice(cache, 1, 0, half), positions), axes=[2 if flat else 1]
-        )
+        build("Unsqueeze", build("Gather", build.slice(cache, 1, 0, half), positions), axes=[2 if flat else 1])
         for cache in caches
     )
     pairs = (

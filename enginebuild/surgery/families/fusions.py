@@ -35,9 +35,7 @@ def conv(node: gs.Node, build: Builder) -> gs.Tensor:
     y = plus(build, build("Conv", *nodes.padded(node, 3), **_plain(node)), nodes.given(node, 3))
     if not (op := node.attrs.get("activation")):
         return y
-    return build(
-        op, y, **dict(zip(_PARAMETERS.get(op, []), node.attrs.get("activation_params", []), strict=False))
-    )
+    return build(op, y, **dict(zip(_PARAMETERS.get(op, []), node.attrs.get("activation_params", []), strict=False)))
 
 
 @FUSIONS.rule(*contrib("NhwcConv"))
@@ -52,9 +50,7 @@ def gemm(node: gs.Node, build: Builder) -> gs.Tensor:
     return build(op, y, **{key: node.attrs.get(f"activation_{key}") for key in _PARAMETERS.get(op, [])})
 
 
-@FUSIONS.rule(
-    *contrib("FusedMatMul", "TransposeMatMul"), where=lambda node: all(map(nodes.rank, node.inputs))
-)
+@FUSIONS.rule(*contrib("FusedMatMul", "TransposeMatMul"), where=lambda node: all(map(nodes.rank, node.inputs)))
 def matmul(node: gs.Node, build: Builder) -> gs.Tensor:
     def operand(x: gs.Tensor, side: str) -> gs.Tensor:
         x = build.move(x, 0, -2) if node.attrs.get(f"transBatch{side}") else x
@@ -76,11 +72,7 @@ def gelu(node: gs.Node, build: Builder) -> gs.Tensor:
 @FUSIONS.rule(*contrib("FastGelu", "GemmFastGelu"))
 def fast_gelu(node: gs.Node, build: Builder) -> gs.Tensor:
     x, *rest = nodes.padded(node, 3)
-    x = (
-        plus(build, x, rest[0])
-        if node.op == "FastGelu"
-        else plus(build, build("MatMul", x, rest[0]), rest[1])
-    )
+    x = plus(build, x, rest[0]) if node.op == "FastGelu" else plus(build, build("MatMul", x, rest[0]), rest[1])
     inner = build("Mul", build("Add", x, build("Mul", build("Pow", x, 3), 0.044715)), math.sqrt(2 / math.pi))
     return build("Mul", build("Mul", x, 0.5), build("Add", build("Tanh", inner), 1))
 

@@ -27,9 +27,7 @@ DYNAMIC = Rewrite(
     "For int8 speed, start from the float model and ask for `precisions: [int8]`.",
     otherwise="fail",
 )
-DYNAMIC_LSTM = dataclasses.replace(
-    DYNAMIC, summary="a dynamically quantised LSTM becomes a float one", guesses=True
-)
+DYNAMIC_LSTM = dataclasses.replace(DYNAMIC, summary="a dynamically quantised LSTM becomes a float one", guesses=True)
 UNPACK = Rewrite(
     "unpack_weights",
     "MatMulNBits becomes a MatMul on float weights, which are up to eight times the size",
@@ -53,9 +51,7 @@ def _real(build: Builder, triple: Sequence[Any], axis: int = 0) -> gs.Tensor:
     return build("Mul", _centred(build, triple[0], triple[2], shape), build("Reshape", triple[1], shape))
 
 
-def _centred(
-    build: Builder, data: gs.Tensor, zero: gs.Tensor | None, shape: list[int] | None = None
-) -> gs.Tensor:
+def _centred(build: Builder, data: gs.Tensor, zero: gs.Tensor | None, shape: list[int] | None = None) -> gs.Tensor:
     if zero is None:
         return as_float(build, data)
     zero = as_float(build, zero)
@@ -165,9 +161,7 @@ def scaled_matmul(node: gs.Node, build: Builder) -> gs.Tensor:
         x, x_scale, x_zero = _measure(build, x)
     else:
         x, weights, x_scale, scale, x_zero, zero, bias = nodes.padded(node, 7)
-    y = build.cast(
-        build("MatMul", _centred(build, x, x_zero), _centred(build, weights, zero)), nodes.dtype(scale)
-    )
+    y = build.cast(build("MatMul", _centred(build, x, x_zero), _centred(build, weights, zero)), nodes.dtype(scale))
     return plus(build, build("Mul", y, build("Mul", x_scale, scale)), bias)
 
 

@@ -1,4 +1,4 @@
-"""Loops that TensorRT can't take, and sequences that pass through a Loop or an If."""
+"""Sequences that pass through a Loop or an If."""
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -6,14 +6,11 @@ import onnx_graphsurgeon as gs
 from enginebuild.surgery import nodes, structure
 from enginebuild.surgery.builder import Builder
 from enginebuild.surgery.families.sequences import SEQUENCES, construct, items, stack
-from enginebuild.surgery.rewrite import Rewrite
-
-CONDITION = Rewrite("loop_condition", "a Loop with no condition gets one that is true, as its body reads it")
 
 _MOST_TRIPS = 64
 
 
-def _stays_true(condition: gs.Tensor, start: gs.Tensor | None = None) -> bool:
+def stays_true(condition: gs.Tensor, start: gs.Tensor | None = None) -> bool:
     while (node := nodes.producer(condition, "Identity", "Cast")) is not None:
         condition = node.inputs[0]
     return condition is start or bool(nodes.value(condition))
@@ -23,7 +20,7 @@ def _unrollable(node: gs.Node) -> bool:
     (trips, go), body = nodes.padded(node, 2), node.attrs["body"]
     if (count := nodes.value(trips)) is None or not 0 < count.item() <= _MOST_TRIPS:
         return False
-    if go is not None and not (_stays_true(go) and _stays_true(body.outputs[0], body.inputs[1])):
+    if go is not None and not (stays_true(go) and stays_true(body.outputs[0], body.inputs[1])):
         return False
     return any(map(nodes.is_sequence, structure.reads(node)))
 
@@ -87,26 +84,10 @@ def _equal_lists(node: gs.Node) -> int | None:
 @SEQUENCES.rule("If", where=lambda node: _equal_lists(node) is not None)
 def branches(node: gs.Node, build: Builder) -> list[gs.Tensor]:
     index, kept = _equal_lists(node) or 0, len(node.outputs) - 1
-    bodies = {
-        key: structure.clone(node.attrs[key], build.names, {}) for key in ("then_branch", "else_branch")
-    }
+    bodies = {key: structure.clone(node.attrs[key], build.names, {}) for key in ("then_branch", "else_branch")}
     for body in bodies.values():
         found = items(body.outputs.pop(index))
         body.outputs += [_local(build, body, item) for item in found]
         structure.tidy(body)
     outputs = build.like(node, node.inputs, kept + len(found), **bodies)
     return [*outputs[:index], construct(build, outputs[kept:], node.outputs[index]), *outputs[index:kept]]
-
-
-def _lacks_condition(node: gs.Node) -> bool:
-    body = node.attrs["body"]
-    return (
-        nodes.given(node, 1) is None
-        and bool(body.inputs[1].outputs)
-        and _stays_true(body.outputs[0], body.inputs[1])
-    )
-
-
-@CONDITION.rule("Loop", where=_lacks_condition)
-def condition(node: gs.Node, build: Builder) -> list[gs.Tensor]:
-    return build.like(node, [node.inputs[0], np.True_, *node.inputs[2:]])

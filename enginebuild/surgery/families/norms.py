@@ -19,9 +19,7 @@ def _standardise(build: Builder, x: gs.Tensor, axes: list[int], epsilon: float) 
     return _rms(build, build("Sub", x, build("ReduceMean", x, axes=axes)), axes, epsilon)
 
 
-def _layer_norm(
-    build: Builder, x: gs.Tensor, gamma: gs.Tensor, beta: gs.Tensor | None, epsilon: float
-) -> gs.Tensor:
+def _layer_norm(build: Builder, x: gs.Tensor, gamma: gs.Tensor, beta: gs.Tensor | None, epsilon: float) -> gs.Tensor:
     if build.opset >= 17:
         return build("LayerNormalization", x, gamma, beta, axis=-1, epsilon=epsilon)
     return plus(build, build("Mul", _standardise(build, x, [-1], epsilon), gamma), beta)
@@ -41,9 +39,7 @@ def _statistics_unused(node: gs.Node) -> bool:
 def early_layer_norm(node: gs.Node, build: Builder) -> gs.Tensor:
     """onnxruntime used the name before ONNX did."""
     x, gamma, beta = nodes.padded(node, 3)
-    return plus(
-        build, build("Mul", _standardise(build, x, _axes(node), node.attrs.get("epsilon", 1e-5)), gamma), beta
-    )
+    return plus(build, build("Mul", _standardise(build, x, _axes(node), node.attrs.get("epsilon", 1e-5)), gamma), beta)
 
 
 @FUSIONS.rule(
@@ -91,9 +87,7 @@ def group_norm(node: gs.Node, build: Builder) -> gs.Tensor:
     x, last = node.inputs[0], node.attrs.get("channels_last", 1)
     x = build("Transpose", x, perm=[0, 3, 1, 2]) if last else x
     groups = build("Reshape", x, [0, node.attrs["groups"], -1])
-    y = build(
-        "Reshape", _standardise(build, groups, [-1], node.attrs.get("epsilon", 1e-5)), build("Shape", x)
-    )
+    y = build("Reshape", _standardise(build, groups, [-1], node.attrs.get("epsilon", 1e-5)), build("Shape", x))
     gamma, beta = (build("Reshape", build.cast(t, nodes.dtype(x)), [-1, 1, 1]) for t in node.inputs[1:])
     y = build("Add", build("Mul", y, gamma), beta)
     y = build("Mul", y, build("Sigmoid", y)) if node.attrs.get("activation") else y

@@ -11,9 +11,7 @@ from enginebuild.surgery import folding, nodes, structure
 from enginebuild.surgery.builder import Builder
 from enginebuild.surgery.rewrite import Rewrite
 
-ANTIALIAS = Rewrite(
-    "resize_antialias", "an antialiased Resize becomes one matrix product an axis", when="refused"
-)
+ANTIALIAS = Rewrite("resize_antialias", "an antialiased Resize becomes one matrix product an axis", when="refused")
 COL2IM = Rewrite("col2im", "Col2Im becomes a ConvTranspose", when="refused")
 DEFINITION = Rewrite("onnx_definition", "an operator is replaced by ONNX's definition of it", when="refused")
 
@@ -93,9 +91,9 @@ def col2im(node: gs.Node, build: Builder) -> gs.Tensor:
     steps, spare = np.divmod(image + before + after - dilations * (block - 1) - 1, strides)
     # The dilation is in the kernel, as RTX can't stride and dilate at once.
     kernel = np.zeros((area, 1, *(dilations * (block - 1) + 1)), nodes.dtype(x))
-    kernel[(slice(None), slice(None), *(slice(None, None, step) for step in dilations))] = np.eye(
-        area
-    ).reshape(area, 1, *block)
+    kernel[(slice(None), slice(None), *(slice(None, None, step) for step in dilations))] = np.eye(area).reshape(
+        area, 1, *block
+    )
     blocks = build("Reshape", x, [-1, area, *(steps + 1).tolist()])
     y = build("ConvTranspose", blocks, kernel, strides=strides.tolist())
     if spare.any():

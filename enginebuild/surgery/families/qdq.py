@@ -77,9 +77,7 @@ def _parameters(build: Builder, node: gs.Node) -> list[Any]:
     def aligned(tensor: gs.Tensor) -> gs.Tensor:
         tensor = as_float(build, tensor)
         if block:
-            return build(
-                "Gather", tensor, build("Div", build.count(build.size(data, axis)), block), axis=axis
-            )
+            return build("Gather", tensor, build("Div", build.count(build.size(data, axis)), block), axis=axis)
         if not tensor.shape or list(tensor.shape) == [1]:
             return build("Reshape", tensor, []) if tensor.shape else tensor
         return build("Reshape", tensor, [-1] + [1] * (-axis - 1 if axis < 0 else len(data.shape) - axis - 1))
@@ -97,7 +95,8 @@ def _levels(build: Builder, quantise: gs.Node) -> gs.Tensor:
     """What a Q node computes, as float32."""
     scale, zero = _parameters(build, quantise)
     limits = ml_dtypes.iinfo(_stored(quantise))  # type: ignore[no-untyped-call]
-    levels = build("Round", build("Div", as_float(build, quantise.inputs[0]), scale))
+    steps = build("Div", as_float(build, quantise.inputs[0]), scale)
+    levels = build("Round", steps) if build.opset >= 11 else build("Floor", build("Add", steps, 0.5))
     levels = levels if zero is None else build("Add", levels, zero)
     return build("Clip", levels, min=float(limits.min), max=float(limits.max))
 

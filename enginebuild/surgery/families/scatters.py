@@ -52,9 +52,7 @@ def scatter_nd(node: gs.Node, build: Builder) -> gs.Tensor:
     if node.attrs["reduction"] == "add" and nodes.type_name(data) in nodes.FLOATS:
         rows = build("Add", rows, build("MatMul", build.cast(hits, nodes.dtype(data)), updates))
     else:
-        rows = _combine(
-            build, node, rows, build("Unsqueeze", hits, axes=[2]), build("Unsqueeze", updates, axes=[0]), 1
-        )
+        rows = _combine(build, node, rows, build("Unsqueeze", hits, axes=[2]), build("Unsqueeze", updates, axes=[0]), 1)
     return build("Reshape", rows, build("Shape", data))
 
 

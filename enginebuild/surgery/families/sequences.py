@@ -139,19 +139,13 @@ def each(node: gs.Node, build: Builder) -> list[gs.Tensor]:
 def _even_split(node: gs.Node) -> Any:
     """The SplitToSequence that this node reads, if it makes parts of one size."""
     maker = nodes.producer(node.inputs[0], "SplitToSequence")
-    return (
-        maker
-        if maker is not None and (nodes.given(maker, 1) is None or nodes.rank(maker.inputs[1]) == 0)
-        else None
-    )
+    return maker if maker is not None and (nodes.given(maker, 1) is None or nodes.rank(maker.inputs[1]) == 0) else None
 
 
 def _step_and_count(build: Builder, maker: gs.Node) -> tuple[gs.Tensor, gs.Tensor]:
     x, step = nodes.padded(maker, 2)
     step = build.constant([1]) if step is None else build("Reshape", build.cast(step, np.int64), [1])
-    return step, build(
-        "Div", build("Add", build.size(x, maker.attrs.get("axis", 0)), build("Sub", step, 1)), step
-    )
+    return step, build("Div", build("Add", build.size(x, maker.attrs.get("axis", 0)), build("Sub", step, 1)), step)
 
 
 @SEQUENCES.rule("SequenceLength", where=_even_split)

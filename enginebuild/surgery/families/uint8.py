@@ -54,11 +54,7 @@ def _is_inner_cast(node: gs.Node) -> bool:
 def cast(node: gs.Node, build: Builder) -> gs.Tensor:
     source = node.inputs[0]
     levels = _widen(build, source) if _is_byte(source) else _wrapped(build, source)
-    return (
-        narrow(build, levels)
-        if _is_byte(node.outputs[0])
-        else build.cast(levels, nodes.dtype(node.outputs[0]))
-    )
+    return narrow(build, levels) if _is_byte(node.outputs[0]) else build.cast(levels, nodes.dtype(node.outputs[0]))
 
 
 def _reads_bytes(node: gs.Node) -> bool:
@@ -101,9 +97,7 @@ def control_flow(node: gs.Node, build: Builder) -> list[gs.Tensor]:
         inside = Builder(node.name, build.names, build.opset)
         for index, tensor in enumerate(body.inputs):
             if _is_byte(tensor):
-                body.inputs[index] = gs.Variable(
-                    build.names.fresh(tensor.name), np.dtype(np.float32), tensor.shape
-                )
+                body.inputs[index] = gs.Variable(build.names.fresh(tensor.name), np.dtype(np.float32), tensor.shape)
                 narrow(inside, body.inputs[index]).inputs[0].outputs = [tensor]
         body.outputs = [inside.cast(t, np.float32) if _is_byte(t) else t for t in body.outputs]
         body.nodes += inside.made
@@ -113,6 +107,4 @@ def control_flow(node: gs.Node, build: Builder) -> list[gs.Tensor]:
 
 
 def _narrowed(build: Builder, node: gs.Node, results: list[gs.Tensor]) -> list[gs.Tensor]:
-    return [
-        narrow(build, new) if _is_byte(old) else new for old, new in zip(node.outputs, results, strict=True)
-    ]
+    return [narrow(build, new) if _is_byte(old) else new for old, new in zip(node.outputs, results, strict=True)]

@@ -1,0 +1,39 @@
+import onnx
+
+from tests.surgery.workshop import model, noise
+
+SECRET = noise(2, 2, 2, 2)
+
+
+def chain(middle):
+    before = "  ".join(f"a{i + 1} = Relu(a{i})" for i in range(3))
+    text = f"(float[n, 2, 4, 4] a0) => (float[?, ?, ?, ?] y) {{ {before}  b = {middle}  y = Tanh(b) }}"
+    return model(text, w=SECRET)
+
+
+def diagnose(project, middle, *flags):
+    project.write("m.onnx", chain(middle))
+    project.spec({"m": {"onnx": "m.onnx", "profiles": {"default": {"n": [1, 2, 4]}}}})
+    return project.run("diagnose", "m", *flags)
+
+
+def test_a_refused_node_is_cut_out_and_reported(project):
+    shown = diagnose(project, "acme.Warp(a3, w)", "--randomise").out
+    assert "from 5 nodes to 1" in shown and "has no acme.Warp operator" in shown
+    folder = project / "build/diagnosis/m.fp32.default"
+    small = onnx.load(folder / "model.onnx").graph
+    assert [node.op_type for node in small.node] == ["Warp"]
+    assert not (onnx.numpy_helper.to_array(small.initializer[0]) == SECRET).any()
+    report = (folder / "README.md").read_text()
+    assert "--maxShapes=a3:4x2x4x4" in report and "- tensorrt" in report
+    assert "Warp" in (folder / "build.log").read_text()
+
+
+def test_a_failure_that_names_no_node_is_found_by_bisection(project):
+    found = diagnose(project, "ConvTranspose<strides=[2, 2], dilations=[2, 2]>(a3, w)", "--json").json
+    assert found["reproduced"] and len(found["nodes"]) == 1 and "ConvTranspose_b" in found["nodes"][0]
+
+
+def test_a_graph_that_builds(project):
+    assert "nothing to diagnose" in diagnose(project, "Neg(a3)").out
+    assert not (project / "build/diagnosis").exists()
