@@ -86,7 +86,7 @@ def _search(graph: gs.Graph, names: list[str], keeping: Callable[[Names], Recipe
         return start
     weights = {layer.name: layer.size for layer in layers.find(graph)} or dict.fromkeys(names, 1)
     sizes = {name: weights.get(name, 0) for name in names}
-    room = sum(sizes.values()) - MIN_SHARE * sum(weights.values())
+    room = max(sum(sizes.values()) - MIN_SHARE * sum(weights.values()), 0)
     held = sum(constant._values.nbytes for constant in files.constants(graph))
     trials = min(max(_TRIAL_BYTES // max(held, 1), _TRIALS[0]), _TRIALS[1])
     case = judge.worst_case(start)
