@@ -75,6 +75,16 @@ _MESSAGES = [
         "Lower the max sizes in `profiles`.",
     ),
     (
+        "nbDims == 4.*addGridSample",
+        "This builder samples grids in two dimensions only.",
+        "TensorRT-RTX 1.7 takes three: upgrade the builder.",
+    ),
+    (
+        r"CHECK\(dtype == myelinTypeFloat",
+        "This builder has no convolution for the graph's quantised type. TensorRT-RTX 1.4 lacks int8 ones.",
+        "Upgrade to TensorRT-RTX 1.7, use `builder: tensorrt`, or build from the float model in fp16.",
+    ),
+    (
         "Strided & Dilated Deconv",
         "This builder can't run a ConvTranspose that has both strides and dilations.",
         "Use a larger kernel with zeros in the gaps, and no dilation.",
@@ -142,12 +152,15 @@ def _unsupported(scene: Scene, node: gs.Node, said: str) -> Finding | None:
 
 def _cut(scene: Scene, node: gs.Node) -> str:
     """The lines that end the graph before the first node of this kind, with all that the rest reads."""
+    # What follows a selection is no use without it, and a builder may report only one of the two.
+    selected = any(None in (tensor.shape or ()) for tensor in node.inputs)
+    barriers = {node.op, *(_DATA_DEPENDENT if selected or node.op in _DATA_DEPENDENT else ())}
     behind: set[str] = set()
     read: list[gs.Tensor] = []
     for other in scene.graph.nodes:
         reads = structure.reads(other)
         inner = (n for body in other.subgraphs(recursive=True) for n in body.nodes)
-        if any(n.op == node.op for n in (other, *inner)) or any(tensor.name in behind for tensor in reads):
+        if any(n.op in barriers for n in (other, *inner)) or any(tensor.name in behind for tensor in reads):
             behind.update(tensor.name for tensor in other.outputs)
             read += reads
     needed = _source_names(scene, [t for t in (*read, *scene.graph.outputs) if t.name not in behind])

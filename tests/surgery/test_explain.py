@@ -106,3 +106,8 @@ def test_causes(tmp_path, source, words):
 def test_the_manual_lists_every_rewrite():
     listed = re.findall(r"^\| `(\w+)` \|", (REPO / "docs/repairs.md").read_text(encoding="utf-8"), re.MULTILINE)
     assert {rule.rewrite.name for rule in RULES} <= set(listed)
+
+
+def test_a_cut_comes_before_a_selection_that_the_parser_did_not_mention(tmp_path):
+    source = model("(float[4] x) => (float[?] y) { r = Relu(x)  i = NonZero(r)  y = acme.Warp(i) }")
+    assert lines_to_write(Prepared(tmp_path, source).refusal()) == {"graph": {"cut": ["r"]}}
