@@ -1,3 +1,5 @@
+import os
+
 import onnx
 
 from tests.surgery.workshop import model, noise
@@ -37,3 +39,18 @@ def test_a_failure_that_names_no_node_is_found_by_bisection(project):
 def test_a_graph_that_builds(project):
     assert "nothing to diagnose" in diagnose(project, "Neg(a3)").out
     assert not (project / "build/diagnosis").exists()
+
+
+def test_a_crash_is_hunted_like_a_refusal(project):
+    """No graph is known to crash this builder, so the crash is a fake: any try with a Softsign aborts."""
+    project.write(
+        "fake/sitecustomize.py",
+        """
+        import os, pathlib, sys
+        if "attempt.serve" in str(sys.orig_argv) and b"Softsign" in pathlib.Path(sys.orig_argv[-2]).read_bytes():
+            os.abort()
+        """,
+    )
+    project.env["PYTHONPATH"] += os.pathsep + str(project / "fake")
+    found = diagnose(project, "Softsign(a3)", "--json").json
+    assert "crashed" in found["failure"] and len(found["nodes"]) == 1 and "Softsign_b" in found["nodes"][0]

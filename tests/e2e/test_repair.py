@@ -3,6 +3,7 @@
 import numpy as np
 import yaml
 
+from tests.project import REPO
 from tests.surgery.workshop import model, run
 
 PROFILES = {"default": {"n": [1, 2, 4]}}
@@ -40,3 +41,12 @@ def test_surgery_is_tracked_like_any_input(project):
         assert "prepare:m" in project.make("--until", "onnx").built
         assert run(project / "build/m/m.fp32.onnx", {"x": np.float32([-1, 2])})[0].tolist() == result
     assert not project.make("--until", "onnx").built
+
+
+def test_the_surgery_in_the_manual(project):
+    manual = (REPO / "docs/repairs.md").read_text(encoding="utf-8")
+    project.write("edits.py", manual.split("```python\n")[1].split("```")[0])
+    project.write("m.onnx", model("(float[n] x) => (float[n] y) { y = Neg(x) }"))
+    project.spec({"m": {"onnx": "m.onnx", "profiles": PROFILES, "graph": {"surgery": ["edits.py:normalise"]}}})
+    project.make()
+    assert run(project / "build/m/m.fp32.onnx", {"pixels": np.uint8([0, 255])})[0].tolist() == [0, -1]
