@@ -184,11 +184,3 @@ class Make:
             shared = [(keyed.key, result) for keyed, result in used.values() if not keyed.step.given]
             session.store.remote.push(shared, session.store)
             sharing.push_timing(session.store, session.store.remote)
-
-
-def make(session: Session) -> Outcome:
-    if session.options.locked:
-        from enginebuild import locking
-
-        return locking.make_locked(session)
-    return Make(session).run()

@@ -35,7 +35,7 @@ def _record(session: Session, make: Make, output: Output, lock: Lock) -> Json:
     scheduler, behind = make.scheduler, set(plan.ordered([output.task]))
     pinned = session.options.start and lock.artifacts[artifact.onnx_path(output.name.model, str(output.name.precision))]
     observed, tools, step = dict[str, str](), dict(pinned["tools"] if pinned else {}), None
-    pins = {name: value for name, value in (pinned["inputs"] if pinned else {}).items()}
+    pins = dict(pinned["inputs"] if pinned else {})
     for slot, (keyed, result) in scheduler.used.items():
         step_id = slot.partition("#")[0]
         if scheduler.takers[step_id] not in behind:
@@ -82,7 +82,8 @@ def merge(session: Session, paths: list[Path]) -> Lock:
             raise Error(
                 f"the files pin {source} differently ({', '.join(moved)}): pin it once, then build from that lock"
             )
-        lock.pins |= {source: pin for pin in moved.values()}
+        if moved:
+            lock.pins[source] = moved.popitem()[1]
     for path in expected.keys() & {path for other in others for path in other.artifacts}:
         old = lock.artifacts.get(path)
 

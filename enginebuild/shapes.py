@@ -22,9 +22,7 @@ def terms(dim: Dim) -> tuple[tuple[str, int], ...]:
     while position < len(text):
         match = _TERM.match(text, position)
         if not match:
-            raise ValueError(
-                f"{dim!r} is not a number, a name or a linear expression such as 32*h or past+new"
-            )
+            raise ValueError(f"{dim!r} is not a number, a name or a linear expression such as 32*h or past+new")
         sign, before, name, after, constant = match.groups()
         factor = int(before or 1) * int(after or 1) * int(constant or 1) * int(f"{sign}1")
         found[name or ""] = found.get(name or "", 0) + factor

@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         getattr(stream, "reconfigure", dict)(errors="backslashreplace")
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
-    args = _parse(list(sys.argv[1:] if argv is None else argv))
+    args = parse(list(sys.argv[1:] if argv is None else argv))
     try:
         if directory := getattr(args, "directory", None):
             _enter(directory)
@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(args, _describe(error), 2 if getattr(args, "question", False) else 1)
 
 
-def _parse(words: list[str]) -> argparse.Namespace:
+def parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="enginebuild", description="Make for TensorRT engines.")
     parser.add_argument("--version", action="version", version=f"enginebuild {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -37,8 +37,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         text.print_json({"version": 1, "ok": True, "folder": str(folder) if result.files else None, **result.facts})
     text.say(
-        _summary(result.facts, folder) if result.files else f"{goal} builds: there is nothing to diagnose",
-        args.json,
+        _summary(result.facts, folder) if result.files else f"{goal} builds: there is nothing to diagnose", args.json
     )
     return 0
 
@@ -57,10 +56,7 @@ def _diagnose(session: Session, engine: Engine, randomise: bool) -> Result:
         )
 
     name = dataclasses.replace(engine.name, kind="diagnose")
-    task, scheduler = (
-        Task(name, (engine.graph.task,), recipe, blocked=engine.build_task.blocked),
-        session.scheduler(),
-    )
+    task, scheduler = (Task(name, (engine.graph.task,), recipe, blocked=engine.build_task.blocked), session.scheduler())
     scheduler.run(plan.ordered([task]))
     if task not in scheduler.values:
         failed = [report.name.id for report in scheduler.reports.values() if report.status == "failed"]

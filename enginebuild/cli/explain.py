@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with flags.session(args, dry_run=True) as session:
-        outcome = build.make(session)
+        outcome = build.Make(session).run()
     if args.json:
         text.print_json(outcome.to_json())
         return 0

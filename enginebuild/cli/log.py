@@ -43,6 +43,6 @@ def _chosen(session: Session, pattern: str | None) -> list[str]:
 def _log(session: Session, step: str) -> str | None:
     failure = session.journal.failure(step)
     last = failure or session.journal.last(f"{step}#2") or session.journal.last(step)
-    path = session.store.log(last["key"] if last else "")
+    path = session.store.log((last and last["key"]) or "")
     printed = path.read_text("utf-8", "replace") if path.exists() else None
     return f"{printed or ''}\n{step} failed: {failure['error']}".lstrip() if failure else printed

@@ -18,7 +18,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     started, dry = time.monotonic(), args.dry_run or args.question
     with flags.session(args, dry_run=dry) as session:
-        outcome = build.make(session)
+        if args.locked:
+            from enginebuild import locking
+
+            outcome = locking.make_locked(session)
+        else:
+            outcome = build.Make(session).run()
     if args.json:
         text.print_json(outcome.to_json())
     if args.question:

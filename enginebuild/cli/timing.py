@@ -24,12 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         flag = command.add_argument
         flag("--gpu", help="only this GPU: smNN, or words of its name")
         if name in ("export", "import"):
-            flag(
-                "file",
-                type=Path,
-                metavar="FILE",
-                help="in TensorRT's own format, as trtexec and Polygraphy use",
-            )
+            flag("file", type=Path, metavar="FILE", help="in TensorRT's own format, as trtexec and Polygraphy use")
             flag("--hardware-compatibility", choices=_LEVELS, dest="variant", help="of builds with that option")
         if name == "import":
             flag("--python", help="the interpreter that has TensorRT (default: this one)")

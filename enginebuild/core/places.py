@@ -81,7 +81,7 @@ class Places:
         for name, file in callers:
             if self._is_project(file):
                 return True
-            if name.startswith("importlib._bootstrap") or name.startswith("importlib.metadata"):
+            if name.startswith(("importlib._bootstrap", "importlib.metadata")):
                 return near and os.path.isfile(path) and not path.endswith(".py")
         return near and not path.endswith(".py")
 

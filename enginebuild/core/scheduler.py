@@ -14,7 +14,7 @@ from enginebuild.core.cache import Cache, Edited, Keyed
 from enginebuild.core.journal import Journal
 from enginebuild.core.slots import Job, Slots
 from enginebuild.core.step import Listener, Name, Recipe, Report, Skip, Status, Step, Task
-from enginebuild.errors import Crash, Error, StepError, UsageError
+from enginebuild.errors import Crash, Error, StepError, Unavailable, UsageError
 from enginebuild.store.local import Lost
 from enginebuild.store.result import Result
 
@@ -158,7 +158,8 @@ class Scheduler:
         if alone:
             runner.pool.retire_idle()
         report.started = time.time()
-        self.listener.started(report)
+        if keyed.step.function and keyed.step.cache != "only":
+            self.listener.started(report)
         return lambda: self.cache.obtain(keyed, lambda text: self.listener.phase(report, text))
 
     def _landed(self, progress: Progress, outcome: Any) -> None:
@@ -173,6 +174,9 @@ class Scheduler:
             self.listener.warn(f"{report.name.id}: {report.warnings[-1]}")
             self._queue(progress, alone=outcome.memory)
             return
+        if isinstance(outcome, Crash):
+            advice = "It had no other step beside it, so it needs more memory." if outcome.memory else None
+            outcome = StepError(f"{outcome}\n{advice or keyed.step.after_crash}".rstrip())
         sharers = self._sharing.pop(keyed.key)
         if isinstance(outcome, Edited) and progress.edits < _MAX_EDITS:
             progress.edits += 1
@@ -224,7 +228,7 @@ class Scheduler:
 
     def _finish(self, progress: Progress, value: Any) -> None:
         self.values[progress.task] = value
-        for slot in (progress.task.name.id, *progress.slots):
+        for slot in () if self.dry else (progress.task.name.id, *progress.slots):
             self.journal.note_outcome(slot, None, None)
         for follower in self._followers[progress.task]:
             self._unmet[follower] -= 1
@@ -240,7 +244,8 @@ class Scheduler:
             report.error = f"{error.strerror}: {error.filename or self.cache.store.folder}"
         if keyed and (log := self.cache.store.log(keyed.key)).exists():
             report.log = str(log)
-        self.journal.note_outcome(report.name.id, keyed and keyed.key, report.error)  # type: ignore[arg-type]
+        if not self.dry and not isinstance(error, Unavailable):
+            self.journal.note_outcome(report.name.id, keyed.key if keyed else None, report.error)
         self.listener.finished(report)
 
     def _why(self, keyed: Keyed, slot: str) -> list[str]:

@@ -59,6 +59,8 @@ class Step:
     gpus: tuple[str, ...] = ()
     """Interchangeable GPUs, one of which it needs to itself."""
     timeout: float | None = None
+    after_crash: str = ""
+    """What to try if it crashes twice."""
     cache: Literal["record", "pin", "only", "never"] = "record"
     """A `pin` is kept for good, even under -B. With `only`, a miss gives None and nothing runs."""
     given: Result | None = None

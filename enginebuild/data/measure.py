@@ -46,12 +46,7 @@ class Measurements:
 
     def facts(self) -> dict[str, Any]:
         """What a check or verify step returns."""
-        return {
-            "errors": self.errors,
-            "worst": self.worst,
-            "problems": self.problems[:8],
-            "cases": self.cases,
-        }
+        return {"errors": self.errors, "worst": self.worst, "problems": self.problems[:8], "cases": self.cases}
 
 
 def error(expected: NDArray[Any], actual: NDArray[Any]) -> float:

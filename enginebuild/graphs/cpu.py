@@ -90,8 +90,6 @@ def _plain(error: Exception) -> str:
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?", "", str(error))
     text = re.sub(r"\S+\.(?:cc|h):\d+ .*? was false\. ", "", text)
     text = re.sub(
-        r"Non-zero status code returned while running (\w+) node\. Name:('.*?') Status Message",
-        r"\1 node \2",
-        text,
+        r"Non-zero status code returned while running (\w+) node\. Name:('.*?') Status Message", r"\1 node \2", text
     )
     return " ".join(text.split())

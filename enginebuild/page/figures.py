@@ -9,8 +9,14 @@ from enginebuild.survey import Node, Standing
 
 _GREEN, _AMBER, _RED, _GREY = "#cfe9d4", "#fde7b0", "#f6c4c0", "#e6e6e6"
 COLOURS = {
-    **{"fresh": _GREEN, "built": "#8fcf9d", "restored": "#a8d3ee", "stale": _AMBER, "missing": _AMBER},
-    **{"failed": _RED, "skipped": _GREY, "unavailable": _GREY},
+    "fresh": _GREEN,
+    "built": "#8fcf9d",
+    "restored": "#a8d3ee",
+    "stale": _AMBER,
+    "missing": _AMBER,
+    "failed": _RED,
+    "skipped": _GREY,
+    "unavailable": _GREY,
 }
 _PRECISIONS = {
     "fp32": "#4c78a8",

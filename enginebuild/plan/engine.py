@@ -16,6 +16,8 @@ from enginebuild.spec.resolved import Build, Json, Profile, unsupported
 from enginebuild.store.result import Result
 
 NO_GPU = "no GPU here"
+_SLOW_ON_CPU = 10_000_000
+"""With more weights than this, the source model's largest sizes are worth holding a GPU for."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,9 @@ class Engine:
         self.build: Build = model.builds[self.target]
         self.name = self._named("engine")
         self.path = engine_path(model.name, self.precision, self.target)
-        if isinstance(self.where, Builder) and self.where.needs_gpu:
-            if reason := unsupported(self.precision, self.where.gpus[0].sm):
-                self.where = Unavailable(f"target {self.target}: {reason}")
+        cards = self.where.gpus if isinstance(self.where, Builder) and self.where.needs_gpu else []
+        if cards and (reason := unsupported(self.precision, cards[0].sm)):
+            self.where = Unavailable(f"target {self.target}: {reason}")
 
     @property
     def builder(self) -> Builder:
@@ -143,7 +145,7 @@ class Engine:
 
     def _build(self, graph: Checked) -> Recipe:
         may_adapt = bool(graph.prepared.result.facts.get("adaptable"))
-        result = yield self.build_step(graph, graph.result, params={"may_adapt": may_adapt})
+        result = yield self.build_step(graph, graph.result, params={"may_adapt": may_adapt}, after_crash=self._shrink)
         if "refused" not in result.facts:
             return Built(result, graph, graph.summary)
         refused = dict(result.facts["refused"])
@@ -180,8 +182,8 @@ class Engine:
         references = {"reference": graph.reference}
         if graph.reference and "unchecked" not in graph.reference.facts:
             at, name = sizes.corners(self.profiles(graph).values()), self._named("reference")
-            local = not self.builder.python.node and graph.prepared.origin and source.model.kind != "onnx"
-            gpus = tuple(card.uuid for card in self.builder.gpus) if local else ()
+            slow = source.model.kind != "onnx" and graph.prepared.result.facts.get("weights", 0) > _SLOW_ON_CPU
+            gpus = tuple(card.uuid for card in self.builder.gpus) if slow and not self.builder.python.node else ()
             references["corners"] = yield source.reference_step(
                 graph.prepared, at, False, name=name, gpus=gpus, context={"gpu": bool(gpus)}
             )
@@ -206,6 +208,10 @@ class Engine:
             return None, {"skipped": NO_GPU}
         run = Result(**entry["result"])
         return run, {**run.facts, "gpu": entry["record"]["tools"]["gpu"]}
+
+    @property
+    def _shrink(self) -> str:
+        return f"`enginebuild diagnose {self.name.id.partition(':')[2]}` finds the few nodes that crash the builder."
 
     def _named(self, kind: str) -> Name:
         return Name(kind, self.source.model.name, self.precision, self.target)

@@ -12,6 +12,8 @@ from enginebuild.plan.source import BASELINE, UNCHECKED, Prepared, Source
 from enginebuild.spec.resolved import NEEDS_CALIBRATION, Json
 from enginebuild.store.result import Result
 
+_BAKED = "If it fails at some sizes only, the exporter baked one in: look for int(), len() or an `if` on a shape."
+
 
 @dataclass(frozen=True)
 class Checked:
@@ -141,8 +143,8 @@ class Graph:
         return Checked(graph, prepared, reference, self.pinned["check"])
 
     def _advice(self, measured: Json) -> str:
-        if measured["problems"] and self.source.model.kind != "onnx":
-            return "If it fails at one size only, the exporter baked a size in: look for int(), len() or an `if` on a shape."
+        if self.precision == "fp32" and self.source.model.kind != "onnx":
+            return _BAKED
         return f"If that is acceptable, set `tolerance: {{{self.precision}: ...}}`." * (not measured["problems"])
 
 

@@ -138,11 +138,16 @@ class Source:
             fields |= {"isolated": True, "preload": ("torch",)}
         fields |= {"params": params, "inputs": inputs, "reads": reads, "traced": "path" in params}
         generator = samples.get("generator") if samples else None
-        return self.step("reference", generator, cache=self.measuring, aliases={"signature": "", "samples.files": ""}, **fields)
+        return self.step(
+            "reference", generator, cache=self.measuring, aliases={"signature": "", "samples.files": ""}, **fields
+        )
 
     def prepared(self, result: Result, origin: Origin | None, bounds: dict[str, list[int]]) -> Prepared:
         inputs = result.facts["inputs"]
-        profiles = {target: sizes.profiles(self.model, target, inputs, self.feeds) for target in self.model.builds}
+        try:
+            profiles = {target: sizes.profiles(self.model, target, inputs, self.feeds) for target in self.model.builds}
+        except StepError as error:  # a warning may hold the better fix
+            raise StepError("\n".join([*result.warnings, str(error)])) from None
         return Prepared(result, origin, profiles, bounds)
 
     def _fetch_commit(self) -> Recipe:

@@ -21,20 +21,7 @@ _SENTINELS: dict[int, float] = {FP16: 30000.0, BF16: 1e30}
 """What stands for "infinitely large". It leaves room to add two masks, or a mask and a score."""
 
 _GROWS = {"Exp", "ReduceProd", "ReduceSumSquare", "ReduceSum", "ReduceL1", "ReduceL2", "CumSum"}
-_CARRIES = nodes.MOVES | {
-    "Abs",
-    "Add",
-    "Cast",
-    "Clip",
-    "Max",
-    "Min",
-    "Mul",
-    "Neg",
-    "Pow",
-    "ReduceMean",
-    "Sub",
-    "Sum",
-}
+_CARRIES = nodes.MOVES | {"Abs", "Add", "Cast", "Clip", "Max", "Min", "Mul", "Neg", "Pow", "ReduceMean", "Sub", "Sum"}
 _TAMES = {"Div", "Log", "Reciprocal", "Sqrt", "Tanh"}
 _NORMS = {"GlobalLpPool", "LpNormalization", "LpPool", "MeanVarianceNormalization"}
 _ALWAYS_FP32: dict[int, set[str]] = {

@@ -18,18 +18,7 @@ FLOATS: dict[int, str] = {FP32: "fp32", FP16: "fp16", BF16: "bf16"}
 QDQ = ("QuantizeLinear", "DequantizeLinear")
 MOVES = frozenset(
     {"Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Pad"}
-    | {
-        "Reshape",
-        "Slice",
-        "SpaceToDepth",
-        "Split",
-        "Squeeze",
-        "Tile",
-        "Transpose",
-        "Trilu",
-        "Unsqueeze",
-        "Where",
-    }
+    | {"Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where"}
 )
 """Operators whose outputs are just some of their inputs' values."""
 

@@ -44,9 +44,8 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
             slot = name if name in named else next(free, None)
             if slot is None and _Parameter.VAR_POSITIONAL not in kinds:
                 if _Parameter.VAR_KEYWORD not in kinds:
-                    raise StepError(
-                        f"the model has no argument for the input {name!r}: it takes {', '.join(p.name for p in parameters)}"
-                    )
+                    takes = ", ".join(p.name for p in parameters)
+                    raise StepError(f"the model has no argument for the input {name!r}: it takes {takes}")
                 slot = name
             self._slots.append(slot)
             print(f"the input {name} is passed as {slot or 'one of *args'}")

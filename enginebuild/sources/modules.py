@@ -1,5 +1,6 @@
 """From a model's source keys to an nn.Module in eval mode, the same on every run."""
 
+import contextlib
 import importlib
 import random
 import zipfile
@@ -91,11 +92,10 @@ def _plain(module: Any, origin: str) -> Any:
 
 
 def _evaluate(module: Any) -> None:
-    try:
+    with contextlib.suppress(NotImplementedError):  # the module of an exported program, whose mode is built in
         module.eval()
-    except NotImplementedError:  # an exported program has its mode built in
-        for part in module.modules():
-            part.training = False
+    for part in module.modules():
+        part.training = False
     module.requires_grad_(False)
 
 

@@ -17,6 +17,11 @@ class Positional(torch.nn.Module):  # type: ignore[misc]
         self._structure = program.call_spec.in_spec
         self._constants = [getattr(spec.arg, "value", ...) for spec in _user_inputs(program)]
 
+    def train(self, mode: bool = True) -> "Positional":
+        """A program's mode is built in, and it refuses to be asked."""
+        self.training = mode
+        return self
+
     def forward(self, *tensors: Any) -> Any:
         given = iter(tensors)
         leaves = [next(given) if constant is ... else constant for constant in self._constants]

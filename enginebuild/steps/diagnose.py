@@ -77,11 +77,7 @@ def run(job: Job) -> Facts:
         "builds": trials.count,
         "command": trtexec.command(files.MODEL, inputs, job.params),
     }
-    for name, text in {
-        "build.log": last.output,
-        "whole.log": whole.output,
-        "README.md": _report(job, facts),
-    }.items():
+    for name, text in {"build.log": last.output, "whole.log": whole.output, "README.md": _report(job, facts)}.items():
         (job.out / name).write_text(text, encoding="utf-8")
     return facts
 

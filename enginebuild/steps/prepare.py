@@ -1,5 +1,6 @@
 """Turn an exported or given ONNX file into the graph that every precision and target starts from."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,7 @@ def run(job: Job) -> Facts:
     return {
         **typing.signature(graph),
         "rewrites": sweep.report(),
+        "weights": sum(math.prod(constant.shape) for constant in files.constants(graph)),
         "adaptable": any(matches(graph, [rule for rule in RULES if rule.rewrite.when == "refused"])),
         "quantised": any(node.op in ("QuantizeLinear", "DequantizeLinear") for node in nodes.every(graph)),
     }

@@ -94,8 +94,4 @@ def _inputs(job: Job) -> Iterator[tuple[str, bool, Arrays]]:
         yield from ((label, True, arrays) for label, arrays in given)
     for index, sizes in enumerate(params["sizes"]):
         sample = given[index % len(given)][1] if given else None
-        yield (
-            inputs.label(sizes),
-            False,
-            inputs.make(described, sizes, params.get("feeds", {}), sample, index),
-        )
+        yield (inputs.label(sizes), False, inputs.make(described, sizes, params.get("feeds", {}), sample, index))

@@ -1,7 +1,10 @@
 """JSON values by name, in diskcache.
 
-All that is here can be worked out again, so a damaged database is set aside and a failed write is dropped:
-either costs time, never a result. Values carry a checksum, as SQLite does not notice a flipped bit.
+All that is here can be worked out again, so a damaged database is set aside and a failed write is dropped: either
+costs time, never a result. Values carry a checksum, as SQLite does not notice a flipped bit.
+
+Reading goes straight to diskcache's table. Opening a Cache rewrites its settings, which with the import would be a
+quarter of a build that has nothing to do; and this way no value is ever unpickled, whatever its row says.
 """
 
 import json
@@ -12,73 +15,75 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-import diskcache
-
 from enginebuild.store import files
 
 T = TypeVar("T")
 
-
-class _TextOnly(diskcache.Disk):  # type: ignore[misc]
-    """Never unpickles, whatever the database says: a cache must not be able to run code."""
-
-    def get(self, key: Any, raw: bool) -> Any:
-        return key if isinstance(key, str) else ""
-
-    def fetch(self, mode: int, filename: str, value: Any, read: bool) -> Any:
-        return value if isinstance(value, str) else None
+_PASSING = ("full", "locked", "I/O", "readonly", "unable to open")
 
 
 class Database:
     def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
         self._folder, self._warn = folder, warn
-        self._cache: diskcache.Cache | None = None
-        self._opening = threading.Lock()
+        self._reader: sqlite3.Connection | None = None
+        self._writer: Any = None
+        self._mutex = threading.Lock()
         self._warned = False
 
     def get(self, name: str) -> Any:
-        text = self._use(lambda cache: cache.get(name, retry=True))
-        return json.loads(text[8:]) if text and text[:8] == _checksum(name, text[8:]) else None
+        for (text,) in self._query("SELECT value FROM Cache WHERE key = ? AND raw = 1", _key(name)):
+            if isinstance(text, str) and text[:8] == _checksum(name, text[8:]):
+                return json.loads(text[8:])
+        return None
+
+    def names(self, prefix: str) -> list[str]:
+        return [name for (name,) in self._query("SELECT key FROM Cache WHERE key GLOB ?", f"{prefix}*")]
 
     def set(self, name: str, value: Any) -> None:
         text = json.dumps(value, separators=(",", ":"))
-        self._use(lambda cache: cache.set(name, _checksum(name, text) + text, retry=True))
+        self._use(lambda: self._cache().set(_key(name), _checksum(name, text) + text, retry=True))
 
     def delete(self, name: str) -> None:
-        self._use(lambda cache: cache.delete(name, retry=True))
-
-    def names(self, prefix: str) -> list[str]:
-        return self._use(lambda cache: [name for name in cache if name.startswith(prefix)]) or []
+        self._use(lambda: self._cache().delete(_key(name), retry=True))
 
     def close(self) -> None:
-        if self._cache is not None:
-            self._cache.close()
+        for connection in (self._reader, self._writer):
+            if connection is not None:
+                connection.close()
+        self._reader = self._writer = None
 
-    def _use(self, action: Callable[[diskcache.Cache], T]) -> T | None:
-        for _ in range(2):
-            try:
-                return action(self._open())
-            except (sqlite3.Error, OSError, UnicodeError, TypeError) as error:
-                passing = ("full", "locked", "I/O", "readonly", "unable to open")
-                if isinstance(error, OSError) or any(word in str(error) for word in passing):
-                    self._warn_once(f"can't use the cache's database in {self._folder}: {error}")
-                    return None
-                self._warn_once(f"the cache's database was damaged ({error}), so it starts afresh")
-                self._reset()
+    def _query(self, statement: str, argument: str) -> list[Any]:
+        def query() -> list[Any]:
+            if self._reader is None:
+                if not (path := self._folder / "cache.db").exists():
+                    return []
+                self._reader = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
+            return self._reader.execute(statement, (argument,)).fetchall()
+
+        return self._use(query) or []
+
+    def _cache(self) -> Any:
+        if self._writer is None:
+            import diskcache
+
+            self._writer = diskcache.Cache(str(self._folder), eviction_policy="none", disk_min_file_size=1 << 40)
+        return self._writer
+
+    def _use(self, action: Callable[[], T]) -> T | None:
+        with self._mutex:
+            for _ in range(2):
+                try:
+                    return action()
+                except (sqlite3.Error, OSError, TypeError) as error:
+                    if "no such table" in str(error):  # another build is only now making it
+                        return None
+                    if isinstance(error, OSError) or any(word in str(error) for word in _PASSING):
+                        self._warn_once(f"can't use the cache's database in {self._folder}: {error}")
+                        return None
+                    self._warn_once(f"the cache's database was damaged ({error}), so it starts afresh")
+                    self.close()
+                    files.remove(self._folder)
         return None
-
-    def _open(self) -> diskcache.Cache:
-        with self._opening:
-            if self._cache is None:
-                settings = {"eviction_policy": "none", "disk_min_file_size": 1 << 40}
-                self._cache = diskcache.Cache(str(self._folder), disk=_TextOnly, **settings)
-            return self._cache
-
-    def _reset(self) -> None:
-        with self._opening:
-            self.close()
-            self._cache = None
-            files.remove(self._folder)
 
     def _warn_once(self, message: str) -> None:
         if not self._warned:
@@ -86,5 +91,10 @@ class Database:
             self._warn(message)
 
 
+def _key(name: str) -> str:
+    """A path need not be valid Unicode, and SQLite's text must be."""
+    return name.encode(errors="backslashreplace").decode()
+
+
 def _checksum(name: str, text: str) -> str:
-    return f"{zlib.crc32((name + text).encode(errors='surrogateescape')):08x}"
+    return f"{zlib.crc32((_key(name) + text).encode()):08x}"

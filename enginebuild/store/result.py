@@ -24,9 +24,7 @@ class Result:
     def from_untrusted(cls, value: Any) -> "Result":
         """Read what another machine wrote. Raises ValueError unless it is well formed and names no path."""
         kinds: dict[str, Any] = {"files": dict, "facts": dict, "trace": dict, "warnings": list, "seconds": (int, float)}
-        if not isinstance(value, dict) or not all(
-            isinstance(value.get(k), kind) for k, kind in kinds.items()
-        ):
+        if not isinstance(value, dict) or not all(isinstance(value.get(k), kind) for k, kind in kinds.items()):
             raise ValueError("not a result")
         result = cls(**{name: value[name] for name in kinds})
         if not all(is_plain_name(name) and is_digest(digest) for name, digest in result.files.items()):

@@ -59,11 +59,7 @@ _MESSAGES = [
         "Two dimensions have one name, which tells TensorRT that they are always equal.",
         "Give each a name of its own, as in `inputs: {past: {shape: [1, past, 8]}, new: {shape: [1, new, 8]}}`.",
     ),
-    (
-        "self-consistent|violate shape constraints",
-        "The graph can't run at every size of its profiles.",
-        NARROW,
-    ),
+    ("self-consistent|violate shape constraints", "The graph can't run at every size of its profiles.", NARROW),
     (
         "[Oo]ut ?[Oo]f ?[Mm]emory|insufficient (workspace|memory)|exceeds.* (memory|workspace)",
         "The builder ran out of memory.",
@@ -83,6 +79,11 @@ _MESSAGES = [
         r"CHECK\(dtype == myelinTypeFloat",
         "This builder has no convolution for the graph's quantised type. TensorRT-RTX 1.4 lacks int8 ones.",
         "Upgrade to TensorRT-RTX 1.7, use `builder: tensorrt`, or build from the float model in fp16.",
+    ),
+    (
+        "check_turing_op_compatibility",
+        "TensorRT-RTX has no kernel for this on Turing (sm75), which lacks fp32 matrix products among others.",
+        "Build that target in fp16, as in `targets: {turing: {precisions: [fp16]}}`, with no `convert.keep_fp32`.",
     ),
     (
         "Strided & Dilated Deconv",
@@ -209,9 +210,7 @@ def _branch_ranks(scene: Scene, node: gs.Node, said: str) -> Finding | None:
     names = shapes.names(dim for t in sources if t.name in scene.known for dim in scene.known[t.name].flat if dim)
     if not names or not scene.profiles:
         return Finding(
-            node,
-            cause,
-            "Make both return the same rank: in PyTorch, index with `[:, 0]` in place of `squeeze`.",
+            node, cause, "Make both return the same rank: in PyTorch, index with `[:, 0]` in place of `squeeze`."
         )
     ranges = ", ".join(
         f"{name}: {sizes[1] if name in names else list(sizes)}" for name, sizes in scene.profiles[0].items()

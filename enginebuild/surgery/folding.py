@@ -25,12 +25,7 @@ _NEVER = {"QuantizeLinear", "DequantizeLinear", "Dropout", "Bernoulli", "Multino
 _IN_NUMPY = {"Add", "Cast", "Concat", "ConstantOfShape", "Equal", "Expand", "Gather", "Mul", "Reshape"}
 _IN_NUMPY |= {"Slice", "Squeeze", "Sub", "Transpose", "Unsqueeze", "Where"}
 
-_LITERALS = {
-    "value_float": np.float32,
-    "value_floats": np.float32,
-    "value_int": np.int64,
-    "value_ints": np.int64,
-}
+_LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
 
 def fold(node: gs.Node, opset: int) -> Sequence[Any] | None:

@@ -28,11 +28,7 @@ class Rewrite:
     """It changes what the graph computes, so the checks compare against the changed graph."""
 
     def rule(
-        self,
-        *ops: str,
-        where: Callable[[gs.Node], Any] = lambda node: True,
-        late: bool = False,
-        before: int = 999,
+        self, *ops: str, where: Callable[[gs.Node], Any] = lambda node: True, late: bool = False, before: int = 999
     ) -> Callable[[Apply], "Rule"]:
         """Decorate a function that does this rewrite for some operators (all, if none is named)."""
         return lambda apply: Rule(self, frozenset(ops), where, apply, late, before)

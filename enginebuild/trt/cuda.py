@@ -11,10 +11,7 @@ from typing import Any
 
 from enginebuild.errors import StepError, Unavailable
 
-_MAJOR, _MINOR = (
-    "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR",
-    "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR",
-)
+_MAJOR, _MINOR = ("CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR", "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR")
 
 
 def _result(answer: tuple[Any, ...], doing: str) -> Any:

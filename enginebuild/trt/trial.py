@@ -87,10 +87,7 @@ class Trial:
             self.job.phase(f"timing profile {name}")
             sizes, arrays = self.seeded(index, 1)
             try:
-                found[name] = {
-                    "sizes": sizes,
-                    **latency.measure(session, self.values(arrays), index, seconds),
-                }
+                found[name] = {"sizes": sizes, **latency.measure(session, self.values(arrays), index, seconds)}
             except InputError as error:
                 raise StepError(f"the engine can't run at {inputs.label(sizes)}: {error}") from None
         if self._shelf and not self.job.params.get("specialise"):

@@ -97,8 +97,7 @@ def test_a_step_killed_for_memory_is_tried_again_alone(project, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("line", "expected"),
-    [("raise KeyError('oops')", 'hook.py", line 5, in edit'), ("sys.exit(3)", "sys.exit(3)")],
+    ("line", "expected"), [("raise KeyError('oops')", 'hook.py", line 5, in edit'), ("sys.exit(3)", "sys.exit(3)")]
 )
 def test_an_error_is_not_tried_again(project, line, expected):
     step = hooked(project, ["print('once')", line]).make(code=1).steps["prepare:m"]
@@ -108,7 +107,12 @@ def test_an_error_is_not_tried_again(project, line, expected):
 
 
 def test_what_a_model_prints_or_reads_never_breaks_the_json(project):
-    noise = ["print('{\"facts\": 1}')", "os.write(1, b'\\xff\\x1b[2J\\n')", "os.system('echo child')", "sys.stdin.read()"]
+    noise = [
+        "print('{\"facts\": 1}')",
+        "os.write(1, b'\\xff\\x1b[2J\\n')",
+        "os.system('echo child')",
+        "sys.stdin.read()",
+    ]
     assert hooked(project, noise).make("--until", "onnx").json["ok"]
     log = project.run("log", "prepare:m").out
     assert "child" in log

@@ -33,7 +33,8 @@ def build():
     from late import FACTOR
     import neighbour
 
-    scale = FACTOR * neighbour.SCALE * json.loads(Path("config.json").read_text())["scale"] * float(np.load("scale.npy"))
+    scale = FACTOR * neighbour.SCALE * json.loads(Path("config.json").read_text())["scale"]
+    scale *= float(np.load("scale.npy"))
     scale *= json.loads((Path(__file__).resolve().parents[2] / "outside/more.json").read_text())
     scale *= float(os.environ.get("MODEL_SCALE", 1)) * len(os.listdir("parts")) * (1 + os.path.exists("override.json"))
     with safe_open("extra.safetensors", "pt") as file:

@@ -26,15 +26,24 @@ def test_from_an_onnx_file_and_never_over_a_spec(project):
 def test_from_trtexec(project):
     project.write("my models/m.onnx", linear())
     printed = project.run("init", "--from-trtexec", TRTEXEC).out
-    assert [line.split()[3] for line in printed.splitlines() if "not carried" in line] == ["--saveEngine=m.plan", "--useCudaGraph"]
+    assert [line.split()[3] for line in printed.splitlines() if "not carried" in line] == [
+        "--saveEngine=m.plan",
+        "--useCudaGraph",
+    ]
     project.make()
     entry = project.manifest["m/m.fp16.default.engine"]
-    assert (entry["profiles"], entry["options"]) == ({"default": {"batch": [1, 4, 16]}}, {"workspace": 512 << 20, "tf32": False})
+    assert (entry["profiles"], entry["options"]) == (
+        {"default": {"batch": [1, 4, 16]}},
+        {"workspace": 512 << 20, "tf32": False},
+    )
 
 
 def test_trtexec_profiles_plugins_and_timing_cache(project):
     project.write("old.cache", "")
-    shapes = [f"--profile={i} --minShapes=a:1x{n},b:1x3 --optShapes=a:2x{n},b:2x3 --maxShapes=a:4x{n},b:4x3" for i, n in enumerate((5, 7))]
+    shapes = [
+        f"--profile={i} --minShapes=a:1x{n},b:1x3 --optShapes=a:2x{n},b:2x3 --maxShapes=a:4x{n},b:4x3"
+        for i, n in enumerate((5, 7))
+    ]
     line = f"trtexec --onnx m.onnx --best --plugins=p.so --timingCacheFile=old.cache --workspace=64 {' '.join(shapes)}"
     assert "calibration/*.npz" in project.run("init", "--from-trtexec", line).out
     found = model(project)

@@ -51,7 +51,12 @@ def test_it_is_sorted_stable_and_free_of_machine_paths(origin, checkout):
     assert str(origin.root.parent) not in text
     assert sys.prefix not in text
     assert list(locked(origin)) == sorted(origin.manifest)
-    assert set(locked(origin)["m/m.fp16.ada.engine"]["inputs"]) == {"code:helper.py", "code:hook.py", "file:data/a", "file:m.onnx"}
+    assert set(locked(origin)["m/m.fp16.ada.engine"]["inputs"]) == {
+        "code:helper.py",
+        "code:hook.py",
+        "file:data/a",
+        "file:m.onnx",
+    }
     assert not origin.make().having("restored")
     checkout.run("lock")
     assert (checkout / "engines.lock").read_text() == text
@@ -117,14 +122,18 @@ def test_a_lock_cannot_name_a_path_outside(checkout):
     assert not (checkout / "escaped").exists()
 
 
-def test_the_locks_digest_outranks_a_local_record(origin, checkout):
-    with checkout.edited("engines.lock", None):
-        checkout.make("--remote", "", "--target", "ada")
-    assert checkout.digest(ENGINE) != origin.digest(ENGINE)
-    assert not checkout.make("--target", "ada").built
-    assert checkout.digest(ENGINE) == origin.digest(ENGINE)
-    assert not checkout.make("--locked").built
-    checkout.assert_sound()
+def test_the_locks_digest_outranks_a_local_record(origin, checkout, tmp_path):
+    """So small an engine may come out the same twice, so the other runner's is this one with a byte more."""
+    checkout.make()
+    checkout.write("theirs", (checkout / ENGINE).read_bytes() + b"\0")
+    theirs = checkout.digest("theirs")
+    checkout.write(f"../remote/v1/blobs/{theirs[:2]}/{theirs}", (checkout / "theirs").read_bytes())
+    checkout.write("engines.lock", (checkout / "engines.lock").read_text().replace(origin.digest(ENGINE), theirs))
+    for flags in ([], ["--locked"]):
+        shutil.rmtree(checkout / "build")
+        assert not checkout.make("--no-check", *flags).built
+        assert checkout.digest(ENGINE) == theirs
+        checkout.assert_sound()
 
 
 def test_runners_build_from_onnx_and_their_locks_merge(origin, checkout, tmp_path):

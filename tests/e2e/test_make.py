@@ -59,8 +59,8 @@ def test_a_second_run_does_nothing_and_says_so_in_a_line(built):
 def test_with_nothing_to_do_nothing_heavy_is_imported(built):
     log = built.run("make", env={"PYTHONPROFILEIMPORTTIME": "1"}).err
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
-    assert "diskcache" in imported
-    assert not imported & {"pydantic", "rich", "yaml", "numpy", "filelock", "subprocess"}
+    assert "sqlite3" in imported
+    assert not imported & {"pydantic", "rich", "yaml", "diskcache", "numpy", "filelock", "subprocess"}
 
 
 @pytest.mark.parametrize(
@@ -75,13 +75,17 @@ def test_goals_choose_engines(built, args, expected):
     assert engines(built.make(*args)) == expected
 
 
-@pytest.mark.parametrize("args", [["c"], ["b:fp16"], ["--target", "x"], ["a:fp16:ada:x"], ["-j", "0"], ["-f", "no.yaml"]])
+@pytest.mark.parametrize(
+    "args", [["c"], ["b:fp16"], ["--target", "x"], ["a:fp16:ada:x"], ["-j", "0"], ["-f", "no.yaml"]]
+)
 def test_bad_usage_exits_with_2(built, args):
     assert "Traceback" not in built.run("make", *args, code=2).text
 
 
 def test_the_spec_can_be_elsewhere(built):
-    assert built.make("-C", "..", "-f", "project/engines.yaml").steps["engine:b:fp32:ada"]["path"].startswith("project/")
+    assert (
+        built.make("-C", "..", "-f", "project/engines.yaml").steps["engine:b:fp32:ada"]["path"].startswith("project/")
+    )
 
 
 def test_dry_runs_change_nothing(built):

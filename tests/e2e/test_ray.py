@@ -17,9 +17,14 @@ from tests.project import linux_only, wait_until
 from tests.servers import free_port
 
 QUIET = {
-    **{"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_DISABLE_IMPORT_WARNING": "1"},
-    **{"RAY_health_check_period_ms": "500", "RAY_health_check_initial_delay_ms": "0", "RAY_prestart_worker_first_driver": "0"},
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DISABLE_IMPORT_WARNING": "1",
+    "RAY_health_check_period_ms": "500",
+    "RAY_health_check_initial_delay_ms": "0",
+    "RAY_prestart_worker_first_driver": "0",
     "AWS_EC2_METADATA_DISABLED": "true",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": "d" * 64,
 }
 HOLD = """
 #include <stdio.h>
@@ -85,7 +90,7 @@ def test_a_build_outlives_a_node_and_a_target_that_no_node_can_serve_fails(clust
     project.write("hold.c", HOLD)
     subprocess.run(["cc", "-shared", "-fPIC", "-o", "hold.so", "hold.c"], cwd=project.root, check=True)
     project.write("m.onnx", linear())
-    targets = {f"sm{sm}": {**ADA, "gpu": f"sm{sm}", "options": {"plugins": "hold.so"}} for sm in (75, 80, 86, 89)}
+    targets = {f"sm{sm}": {**ADA, "gpu": f"sm{sm}", "options": {"plugins": "hold.so"}} for sm in (80, 86, 89, 120)}
     project.spec({"m": onnx_model()}, targets={**targets, "b200": {"builder": "tensorrt", "gpu": "B200"}})
     process = project.start("make", "-k", "--no-check", "--ray", cluster.address, "--remote", "../remote", env=QUIET)
     wait_until(lambda: (cluster.folder / "held").exists() or process.poll() is not None)

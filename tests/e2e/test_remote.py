@@ -37,7 +37,9 @@ def stored(folder):
 def test_another_machine_gets_the_very_engine_and_only_the_files_that_it_needs(origin, second):
     assert not second.make().built
     assert second.manifest == origin.manifest
-    published = {digest for entry in second.manifest.values() for digest in (entry["sha256"], *entry["beside"].values())}
+    published = {
+        digest for entry in second.manifest.values() for digest in (entry["sha256"], *entry["beside"].values())
+    }
     timings = set(Remote(second.env["ENGINEBUILD_REMOTE"], True, print).read("timing.json").values())
     assert {path.name for path in second.cache.glob("blobs/*/*")} - timings == published
     assert timing.durations(second.cache, None) == timing.durations(origin.cache, None)
@@ -113,7 +115,9 @@ def test_a_url_is_fetched_once_and_pinned(project):
         project.write("../served/m.onnx", linear(1))
         project.make("-B", *flags)
         assert (project.digest("build/m/m.fp32.onnx"), len(asked)) == (first, count)
-        assert b"hunter" not in stored(project.cache) + stored(project / "build") + (project / "engines.lock").read_bytes()
+        assert (
+            b"hunter" not in stored(project.cache) + stored(project / "build") + (project / "engines.lock").read_bytes()
+        )
 
         elsewhere = project.clone(project / "../elsewhere", project / "../elsewhere-cache")
         assert "no longer what was pinned" in elsewhere.make(*flags, code=1).error

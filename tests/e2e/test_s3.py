@@ -27,18 +27,34 @@ pytestmark = [
 class Server:
     def __init__(self, folder):
         self.folder, self.port = folder, free_port()
-        self.ports = [f"-{part}.port{grpc}={free_port()}" for part in ("master", "volume", "filer") for grpc in ("", ".grpc")]
+        self.ports = [
+            f"-{part}.port{grpc}={free_port()}" for part in ("master", "volume", "filer") for grpc in ("", ".grpc")
+        ]
         identity = {"name": "test", "credentials": [{"accessKey": "dummy", "secretKey": SECRET}], "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
         self.env = {
-            **{"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_DEFAULT_REGION": "us-east-1"},
-            **{"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}"},
+            "AWS_ACCESS_KEY_ID": "dummy",
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
         }
 
     def start(self):
         command = [WEED, "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={self.folder}", *self.ports]
-        command += ["-master.telemetry=false", "-master.raftHashicorp", "-master.volumeSizeLimitMB=64", "-volume.max=50"]
-        command += ["-s3", f"-s3.port={self.port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0", "-s3.config=s3.json"]
+        command += [
+            "-master.telemetry=false",
+            "-master.raftHashicorp",
+            "-master.volumeSizeLimitMB=64",
+            "-volume.max=50",
+        ]
+        command += [
+            "-s3",
+            f"-s3.port={self.port}",
+            f"-s3.port.grpc={free_port()}",
+            "-s3.port.iceberg=0",
+            "-s3.config=s3.json",
+        ]
         with (self.folder / "log").open("ab") as log:
             self.process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
         wait_until(self._is_ready)
@@ -51,7 +67,9 @@ class Server:
     def files(self):
         import s3fs
 
-        return s3fs.S3FileSystem(key="dummy", secret=SECRET, endpoint_url=self.env["AWS_ENDPOINT_URL"], use_listings_cache=False)
+        return s3fs.S3FileSystem(
+            key="dummy", secret=SECRET, endpoint_url=self.env["AWS_ENDPOINT_URL"], use_listings_cache=False
+        )
 
     def _is_ready(self):
         assert self.process.poll() is None, (self.folder / "log").read_text()[-2000:]
@@ -88,9 +106,13 @@ def test_two_writers_at_once_lose_nothing(server, tmp_path):
 
     def checkout(name, scale):
         project = machine(tmp_path / name, server)
-        project.write("hook.py", "def edit(g):\n  w = g.tensors()['w']; w.values = w.values * int(open('scale').read())")
+        project.write(
+            "hook.py", "def edit(g):\n  w = g.tensors()['w']; w.values = w.values * int(open('scale').read())"
+        )
         project.write("scale", scale)
-        project.spec({"m": onnx_model(graph={"surgery": "hook.py:edit"})}, targets={"ada": ADA}, remote="s3://bucket/two")
+        project.spec(
+            {"m": onnx_model(graph={"surgery": "hook.py:edit"})}, targets={"ada": ADA}, remote="s3://bucket/two"
+        )
         return project
 
     writers = [checkout(f"writer{scale}", scale) for scale in "23"]
@@ -118,7 +140,9 @@ def test_a_source_on_s3_and_a_flipped_byte(server, tmp_path):
 
 def test_wrong_keys_are_one_warning(server, tmp_path):
     project = machine(tmp_path, server)
-    run = project.make("--remote", "s3://bucket/x", "--until", "onnx", "--no-check", env={"AWS_SECRET_ACCESS_KEY": "wrong"})
+    run = project.make(
+        "--remote", "s3://bucket/x", "--until", "onnx", "--no-check", env={"AWS_SECRET_ACCESS_KEY": "wrong"}
+    )
     assert run.err.count("warning") == 1
 
 
@@ -143,8 +167,8 @@ def test_a_server_killed_in_mid_upload(server, tmp_path):
             while not killed.is_set():
                 client, upstream = relay.accept()[0], socket.socket()
                 upstream.connect_ex(("127.0.0.1", server.port))
-                threading.Thread(target=pump, args=(client, upstream, True), daemon=True).start()
-                threading.Thread(target=pump, args=(upstream.dup(), client.dup(), False), daemon=True).start()
+                for ends in [(client, upstream, True), (upstream.dup(), client.dup(), False)]:
+                    threading.Thread(target=pump, args=ends, daemon=True).start()
 
     endpoint = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{relay.getsockname()[1]}"}
     threading.Thread(target=accept, daemon=True).start()

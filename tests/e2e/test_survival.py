@@ -150,11 +150,14 @@ def test_a_model_over_2_gb_takes_under_three_times_its_size(project):
         from torch import nn
 
         def build():
-            return nn.Sequential(*(part for _ in range({layers}) for part in (nn.Linear({width}, {width}), nn.LayerNorm({width}))))
+            pairs = [(nn.Linear({width}, {width}), nn.LayerNorm({width})) for _ in range({layers})]
+            return nn.Sequential(*(part for pair in pairs for part in pair))
     """)  # fmt: skip
     project.python("import model, torch; torch.save(model.build().state_dict(), 'weights.pt')")
     torch = {"factory": "model.py:build", "weights": "weights.pt"}
-    project.spec({"m": {"torch": torch, "inputs": {"x": [1, width]}, "precisions": ["fp32", "fp16"]}}, targets={"ada": ADA})
+    project.spec(
+        {"m": {"torch": torch, "inputs": {"x": [1, width]}, "precisions": ["fp32", "fp16"]}}, targets={"ada": ADA}
+    )
     process = project.start("make", "-j1", stdout=sys.stdout, stderr=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
     size = (project / "weights.pt").stat().st_size

@@ -49,10 +49,7 @@ def test_timing_data_is_kept_for_each_gpu_and_travels(classic):
 
     assert "--gpu" in classic.run("timing", "export", "t", code=2, env={"FAKE_GPUS": "H200"}).err
     classic.run("timing", "export", "l4.cache")
-    assert json.loads((classic / "l4.cache").read_text()) == {
-        "device": "NVIDIA L4",
-        "entries": ["MatMul", "Relu"],
-    }
+    assert json.loads((classic / "l4.cache").read_text()) == {"device": "NVIDIA L4", "entries": ["MatMul", "Relu"]}
     classic.run("timing", "clear", "--gpu", "L4")
     assert [each["gpu"] for each in kept(classic)] == [hopper["gpu"]]
     assert classic.make().built == set()

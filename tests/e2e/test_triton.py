@@ -1,12 +1,18 @@
 """Each config.pbtxt is read by Triton's own protobuf."""
 
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
 import onnx
 import pytest
 from google.protobuf import text_format
 
 from tests.models import ADA, linear, onnx_model
 
-model_config = pytest.importorskip("tritonclient.grpc.model_config_pb2")
+# By its path: the package around it wants grpc, which nothing here needs.
+PROTOBUF = Path(pytest.importorskip("tritonclient").__path__[0], "grpc/model_config_pb2.py")
+model_config = SimpleNamespace(**runpy.run_path(PROTOBUF))
 
 NAME = 'odd "name"\\é'
 CONFIG = {
@@ -66,7 +72,11 @@ def test_one_number_for_each_row_needs_a_reshape(built):
 
 def test_an_output_without_the_batch_turns_batching_off(built):
     found = config(built, "both")
-    assert (found.max_batch_size, found.input[0].dims, found.input[0].data_type) == (0, [-1, -1], model_config.TYPE_INT32)
+    assert (found.max_batch_size, found.input[0].dims, found.input[0].data_type) == (
+        0,
+        [-1, -1],
+        model_config.TYPE_INT32,
+    )
 
 
 def test_an_old_version_is_removed(built):

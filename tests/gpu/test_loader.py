@@ -132,9 +132,7 @@ def test_host_code_must_be_asked_for(faked):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"weight_streaming": True}, {"refit": True, "tf32": False, "level": 1, "workspace": 1 << 28}],
-    ids=str,
+    "options", [{"weight_streaming": True}, {"refit": True, "tf32": False, "level": 1, "workspace": 1 << 28}], ids=str
 )
 def test_engines_built_with_options_run(build, options):
     assert load_engine(build(LINEAR, options=options).path)(rows(1))["y"].tolist() == [[48, 54, 60]]

@@ -50,10 +50,7 @@ def test_an_engine_of_other_weights_shows_its_error(build):
 
 @pytest.mark.parametrize(
     ("wrong", "problem"),
-    [
-        ("n = Neg(h)  a = Abs(n)  m = Neg(a)  y = Sqrt(m)", "has NaN"),
-        ("y = Transpose(h)", "has shape [3, 1]"),
-    ],
+    [("n = Neg(h)  a = Abs(n)  m = Neg(a)  y = Sqrt(m)", "has NaN"), ("y = Transpose(h)", "has shape [3, 1]")],
 )
 def test_nan_and_a_wrong_shape_are_problems(build, wrong, problem):
     built = build(LINEAR.replace("y = Relu(h)", wrong).replace("[batch,3] y", "[p,q] y"))
@@ -130,10 +127,7 @@ def test_the_users_measure_runs_in_a_step_of_its_own(build, tmp_path):
 def test_latency_is_measured_at_each_opt_and_kept_for_the_gpu(build):
     built = build(LINEAR, TWO)
     latency = built.bench()["latency"]
-    assert {name: found["sizes"] for name, found in latency.items()} == {
-        "small": {"batch": 2},
-        "large": {"batch": 8},
-    }
+    assert {name: found["sizes"] for name, found in latency.items()} == {"small": {"batch": 2}, "large": {"batch": 8}}
     assert all(0 < found["median_ms"] <= found["p99_ms"] and found["memory"] > 0 for found in latency.values())
     [shelf] = timing.shelves(Path(built.context["cache"]))
     assert shelf.latencies() == {"m:fp32": latency}

@@ -139,10 +139,7 @@ def test_a_pattern_that_keeps_nothing_is_reported(tmp_path):
 def test_low_precision_ends(tmp_path, precision, dtype):
     bench = Bench(tmp_path, mlp())
     facts = bench.convert(precision, io={"*": dtype})
-    assert [(end["name"], end["dtype"]) for end in facts["inputs"] + facts["outputs"]] == [
-        ("x", dtype),
-        ("y", dtype),
-    ]
+    assert [(end["name"], end["dtype"]) for end in facts["inputs"] + facts["outputs"]] == [("x", dtype), ("y", dtype)]
     assert len(bench.nodes("Cast")) == (2 if precision == "fp32" else 0)
     assert 0 < bench.error() < TOLERANCE[precision]
     assert bench.build()["inputs"][0]["dtype"] == dtype

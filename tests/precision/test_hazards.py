@@ -38,8 +38,7 @@ def hazard(name):
 
 @pytest.mark.filterwarnings("ignore:overflow encountered in cast")
 @pytest.mark.parametrize(
-    ("name", "precision"),
-    [*((name, "fp16") for name in OVERFLOWS), ("all masked", "bf16"), ("positions", "bf16")],
+    ("name", "precision"), [*((name, "fp16") for name in OVERFLOWS), ("all masked", "bf16"), ("positions", "bf16")]
 )
 def test_right_with_no_setting_and_no_data(tmp_path, monkeypatch, name, precision):
     bench = Bench(tmp_path, hazard(name))

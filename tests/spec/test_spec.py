@@ -166,7 +166,9 @@ def test_all_mistakes_come_at_once(load):
     assert [problem.split(":")[1] for problem in problems(load, text)] == ["11", "14", "14", "15"]
 
 
-@pytest.mark.parametrize("text", ["", "[]", "text", "models:", "models: []", "models: {m: 3}", b"\x00\x01\xff", "a: *b"])
+@pytest.mark.parametrize(
+    "text", ["", "[]", "text", "models:", "models: []", "models: {m: 3}", b"\x00\x01\xff", "a: *b"]
+)
 def test_what_is_no_spec_is_refused(load, text):
     assert problems(load, text)[0].startswith("engines.yaml")
 
@@ -203,4 +205,6 @@ def test_the_json_schema_takes_the_examples_and_describes_every_key():
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(yaml.safe_load(CLEAN.replace("outputs", "output")), schema)
     sections = [schema, *schema["$defs"].values()]
-    assert not [key for section in sections for key, about in section["properties"].items() if "description" not in about]
+    assert not [
+        key for section in sections for key, about in section["properties"].items() if "description" not in about
+    ]

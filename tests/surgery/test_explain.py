@@ -46,12 +46,7 @@ def test_the_freeze_that_is_offered_builds(tmp_path):
     )
     message = Prepared(tmp_path, source).refusal()
     assert message.startswith("node 'Resize_y'")
-    assert Prepared(tmp_path, source, **lines_to_write(message)).build()["outputs"][0]["shape"] == [
-        1,
-        1,
-        8,
-        8,
-    ]
+    assert Prepared(tmp_path, source, **lines_to_write(message)).build()["outputs"][0]["shape"] == [1, 1, 8, 8]
 
 
 def test_branches_of_different_rank(tmp_path):

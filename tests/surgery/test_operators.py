@@ -24,13 +24,10 @@ def resize(settings, operands, **weights):
         block=[3, 2],
     ),
     defined_by_onnx=model(
-        "(float[2, 2, 3] x) => (float[2, 4, 5, 2] y) { y = AffineGrid(x, size) }",
-        20,
-        size=[2, 1, 4, 5],
+        "(float[2, 2, 3] x) => (float[2, 4, 5, 2] y) { y = AffineGrid(x, size) }", 20, size=[2, 1, 4, 5]
     ),
     used_statistics=model(
-        "(float[n, 4] x) => (float[n, 4] y, float[n, 1] mean) { y, mean = LayerNormalization(x, g, b) }",
-        **STATISTICS,
+        "(float[n, 4] x) => (float[n, 4] y, float[n, 1] mean) { y, mean = LayerNormalization(x, g, b) }", **STATISTICS
     ),
 )
 def test_slower_rewrites_wait_for_a_refusal(tmp_path, source):

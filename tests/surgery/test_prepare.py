@@ -147,8 +147,7 @@ def test_folding_keeps_qdq_and_chance_and_never_blows_up_the_file(tmp_path):
 
 def test_the_same_source_gives_the_same_bytes(tmp_path):
     source = model(
-        "(float[n, 80] x) => (float[n, 80] y) { h = MatMul(x, w)  y = com.microsoft.Gelu(h) }",
-        w=noise(80, 80),
+        "(float[n, 80] x) => (float[n, 80] y) { h = MatMul(x, w)  y = com.microsoft.Gelu(h) }", w=noise(80, 80)
     )
     assert Prepared(tmp_path, source).path.read_bytes() == Prepared(tmp_path, source).path.read_bytes()
 

@@ -83,10 +83,7 @@ def test_a_dynamically_quantised_lstm_is_close_to_the_float_one(tmp_path):
 
 @pytest.mark.parametrize(
     "op",
-    [
-        "DynamicQuantizeMatMul(x, w, scale, zero, b)",
-        "MatMulNBits<K=16, N=4, bits=4, block_size=16>(x, packed, scales)",
-    ],
+    ["DynamicQuantizeMatMul(x, w, scale, zero, b)", "MatMulNBits<K=16, N=4, bits=4, block_size=16>(x, packed, scales)"],
 )
 def test_fused_quantised_products(tmp_path, op):
     levels = np.arange(64, dtype=np.uint8)

@@ -69,10 +69,7 @@ def test_sequences_become_tensors(tmp_path, source):
 
 def test_a_returned_sequence_becomes_one_output_an_item(tmp_path):
     prepared = Prepared(tmp_path, graph("(float[n, 4] x) => (seq(float) y) { y = SplitToSequence<axis=1>(x, three) }"))
-    assert [(o["name"], o["shape"]) for o in prepared.facts["outputs"]] == [
-        ("y.0", ["n", 3]),
-        ("y.1", ["n", 1]),
-    ]
+    assert [(o["name"], o["shape"]) for o in prepared.facts["outputs"]] == [("y.0", ["n", 3]), ("y.1", ["n", 1])]
     assert "y.0" in prepared.warnings[0]
     prepared.assert_equal(prepared.baseline).build()
 

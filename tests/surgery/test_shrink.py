@@ -44,8 +44,7 @@ def test_a_piece_brings_the_shapes_that_it_needs_and_runs(tmp_path):
 def test_randomising_hides_weights_and_keeps_settings(tmp_path):
     weights = {"w": noise(2, 2, 1, 1), "b": noise(2), "s": np.float32([1, 1, 2, 2])}
     source = model(
-        '(float[n, 2, 2, 2] x) => (float[n, 2, 4, 4] y) { c = Conv(x, w, b)  y = Resize(c, "", s) }',
-        **weights,
+        '(float[n, 2, 2, 2] x) => (float[n, 2, 4, 4] y) { c = Conv(x, w, b)  y = Resize(c, "", s) }', **weights
     )
     graph = pieces(tmp_path, source).graph
     shrink.randomise(graph)
@@ -54,11 +53,7 @@ def test_randomising_hides_weights_and_keeps_settings(tmp_path):
 
 def test_the_trtexec_command():
     inputs = [{"name": "in:0", "shape": ["n", "2*n"]}, {"name": "k", "shape": [3]}]
-    params = {
-        "builder": "tensorrt",
-        "profiles": [{"n": [1, 2, 4]}],
-        "options": {"workspace": 2**30, "tf32": False},
-    }
+    params = {"builder": "tensorrt", "profiles": [{"n": [1, 2, 4]}], "options": {"workspace": 2**30, "tf32": False}}
     assert shlex.split(trtexec.command("m.onnx", inputs, params)) == [
         *("trtexec", "--onnx=m.onnx", "--stronglyTyped"),
         *("--minShapes='in:0':1x2", "--optShapes='in:0':2x4", "--maxShapes='in:0':4x8"),

@@ -57,11 +57,7 @@ def test_an_engine_for_an_unlisted_local_gpu_is_never_handed_over_unless_it_load
     inputs = [{"name": "x", "shape": [2, 4]}, {"name": "gain", "shape": []}]
     hopper = gpu.Gpu("GPU-0", "NVIDIA H100", 90, 1, 80, "580", "13.0")
     with pytest.raises(StepError):
-        build(
-            tmp_path / "m.onnx",
-            Request(library.RTX, inputs, capabilities="local", gpu=hopper),
-            tmp_path / "e",
-        )
+        build(tmp_path / "m.onnx", Request(library.RTX, inputs, capabilities="local", gpu=hopper), tmp_path / "e")
     assert not (tmp_path / "e").exists()
 
 

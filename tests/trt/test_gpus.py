@@ -46,15 +46,7 @@ def test_an_identity_is_the_model_and_not_the_card(faked, monkeypatch):
 
 @pytest.mark.parametrize(
     ("selection", "indexes"),
-    [
-        ("2, 0", [2, 0]),
-        ("", []),
-        ("-1", []),
-        ("1,7,0", [1]),
-        ("GPU-00000003,0", [2, 0]),
-        ("GPU-0", []),
-        ("none", []),
-    ],
+    [("2, 0", [2, 0]), ("", []), ("-1", []), ("1,7,0", [1]), ("GPU-00000003,0", [2, 0]), ("GPU-0", []), ("none", [])],
 )
 def test_cuda_visible_devices(faked, monkeypatch, selection, indexes):
     monkeypatch.setenv("FAKE_GPUS", "L4,L4,L4")
@@ -100,21 +92,6 @@ def test_matches(name, wanted, found):
 
 
 def test_capabilities_of_well_known_cards():
-    known = {
-        "sm120": 120,
-        "T4": 75,
-        "A100": 80,
-        "A10G": 86,
-        "RTX A6000": 86,
-        "Jetson AGX Orin": 87,
-        "L40S": 89,
-    }
-    known |= {
-        "rtx 4090": 89,
-        "RTX 6000 Ada": 89,
-        "RTX 2080 Ti": 75,
-        "H200": 90,
-        "RTX 5090": 120,
-        "Voodoo": None,
-    }
+    known = {"sm120": 120, "T4": 75, "A100": 80, "A10G": 86, "RTX A6000": 86, "Jetson AGX Orin": 87, "L40S": 89}
+    known |= {"rtx 4090": 89, "RTX 6000 Ada": 89, "RTX 2080 Ti": 75, "H200": 90, "RTX 5090": 120, "Voodoo": None}
     assert {name: gpu.capability(name) for name in known} == known

@@ -34,12 +34,7 @@ def test_sizes_and_levels(configure):
 @pytest.mark.parametrize("on", [True, False])
 @pytest.mark.parametrize(
     ("key", "flag"),
-    [
-        ("tf32", "TF32"),
-        ("sparsity", "SPARSE_WEIGHTS"),
-        ("refit", "REFIT"),
-        ("weight_streaming", "WEIGHT_STREAMING"),
-    ],
+    [("tf32", "TF32"), ("sparsity", "SPARSE_WEIGHTS"), ("refit", "REFIT"), ("weight_streaming", "WEIGHT_STREAMING")],
 )
 def test_switches(configure, key, flag, on):
     trt, config = configure(**{key: on})

@@ -15,8 +15,7 @@ from enginebuild.surgery.families.qdq import as_float
 from enginebuild.surgery.rewrite import Rewrite
 
 QLINEAR = Rewrite(
-    "qlinear",
-    "QLinear operators become float operators between Q/DQ nodes, equal to within one quantisation step",
+    "qlinear", "QLinear operators become float operators between Q/DQ nodes, equal to within one quantisation step"
 )
 DYNAMIC = Rewrite(
     "dynamic_quantisation",

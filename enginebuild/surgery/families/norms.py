@@ -64,12 +64,7 @@ def skip_layer_norm(node: gs.Node, build: Builder) -> list[gs.Tensor | None]:
 def skip_rms_norm(node: gs.Node, build: Builder) -> list[gs.Tensor | None]:
     x, skip, gamma, bias = nodes.padded(node, 4)
     total = plus(build, x, bias, skip)
-    return [
-        build("Mul", _rms(build, total, [-1], node.attrs.get("epsilon", 1e-12)), gamma),
-        None,
-        None,
-        total,
-    ]
+    return [build("Mul", _rms(build, total, [-1], node.attrs.get("epsilon", 1e-12)), gamma), None, None, total]
 
 
 @FUSIONS.rule(*contrib("EmbedLayerNormalization"))

@@ -31,18 +31,7 @@ ASYMMETRIC = Rewrite(
 )
 
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
-_MOVERS = [
-    "Concat",
-    "DepthToSpace",
-    "Expand",
-    "Flatten",
-    "Gather",
-    "MaxPool",
-    "Pad",
-    "Reshape",
-    "Resize",
-    "Slice",
-]
+_MOVERS = ["Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "MaxPool", "Pad", "Reshape", "Resize", "Slice"]
 _MOVERS += ["SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"]
 
 

@@ -13,15 +13,7 @@ from enginebuild.surgery.rewrite import Rewrite
 FLOAT64 = Rewrite("float64", "float64 arithmetic is done in float32, as TensorRT has no float64")
 MIXED = Rewrite("mixed_floats", "a node's inputs of different float types are cast to one")
 
-_MAY_MIX = {
-    "BatchNormalization",
-    "CastLike",
-    "DequantizeLinear",
-    "Dropout",
-    "Loop",
-    "OneHot",
-    "QuantizeLinear",
-}
+_MAY_MIX = {"BatchNormalization", "CastLike", "DequantizeLinear", "Dropout", "Loop", "OneHot", "QuantizeLinear"}
 _MAY_MIX |= {"Resize", "Scan", "Upsample"}
 
 

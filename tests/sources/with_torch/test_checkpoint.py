@@ -57,7 +57,13 @@ def load(tmp_path, content, factory="network", **keys):
     path = tmp_path / "weights"
     if content is not None:
         torch.save(content, path)
-    description = {"factory": factory and f"{__name__}:{factory}", "weights": str(path), "wrap": None, "call": {}, **keys}
+    description = {
+        "factory": factory and f"{__name__}:{factory}",
+        "weights": str(path),
+        "wrap": None,
+        "call": {},
+        **keys,
+    }
     return modules.load(description, job(tmp_path, {})).module
 
 
