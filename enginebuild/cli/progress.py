@@ -1,6 +1,5 @@
 """Progress on stderr: a line for each thing that happens, and on a terminal a live view of what is running."""
 
-import textwrap
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -73,7 +72,7 @@ class Lines(Listener):
                 self._print(f"failed   {report.name.id}: {error}", "red")
             return
         self._print(f"failed   {report.name.id}", "bold red")
-        self._print(textwrap.indent(error, "  "))
+        self._print("  " + error.replace("\n", "\n  "))
         if report.log:
             self._print(f"  the whole log: {report.log} (enginebuild log {report.name.id})")
 

@@ -30,6 +30,9 @@ spec.loader.exec_module(sys.modules["enginebuild"])
 from enginebuild.core.worker import main
 main(int(lifeline))
 """
+# Builders take and free hundreds of MB over and over. Left alone, glibc hands each back, and faults it in anew.
+_MALLOC = {"hugetlb": 1, "mmap_threshold": 32 << 20, "trim_threshold": 256 << 20}
+_ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())}
 _WINDOWS_DEATHS = {0xC0000005: "an access violation", 0xC00000FD: "a stack overflow", 0xC0000409: "an abort"}
 
 
@@ -39,7 +42,13 @@ class Cancelled(Exception):
 
 class Worker:
     def __init__(self, python: Python, root: Path, gpu: str | None, log: Path) -> None:
-        env = {**os.environ, "PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:replace"}
+        env = {
+            **_ALLOCATOR,
+            **os.environ,
+            "PYTHONHASHSEED": "0",
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONIOENCODING": "utf-8:replace",
+        }
         if gpu is not None:
             env["CUDA_VISIBLE_DEVICES"] = gpu
         theirs, self._lifeline = os.pipe()

@@ -190,7 +190,7 @@ class Scheduler:
             for each in (progress, *sharers):
                 assert each.report
                 self._fail(each.report, keyed, outcome)
-                self._resume(each, StepError(each.report.error))
+                self._resume(each, StepError(f"{each.report.name.id} failed"))
             return
         elif isinstance(outcome, BaseException):
             raise outcome

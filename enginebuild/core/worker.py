@@ -114,13 +114,13 @@ def _log_to(path: str) -> None:
 
 
 def _load(preload: list[str], function: str) -> Any:
-    """Import with the collector off: it would only walk the modules over and over, for a fifth of the time."""
+    """Import with the collector off, and run it seldom: it would only walk the modules over and over."""
     if function not in sys.modules:
         gc.disable()
         for name in (*preload, function):
             importlib.import_module(name)
         gc.freeze()
-        gc.set_threshold(50_000)
+        gc.set_threshold(400_000)
         gc.enable()
     return sys.modules[function].run
 

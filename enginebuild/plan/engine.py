@@ -150,7 +150,10 @@ class Engine:
             return Built(result, graph, graph.summary)
         refused = dict(result.facts["refused"])
         message, fields = (refused.pop("message"), {"inputs": {"model": graph.result}, "name": self._named("adapt")})
-        adapted = yield self.source.step("adapt", params={"refused": refused}, **fields)
+        try:
+            adapted = yield self.source.step("adapt", params={"refused": refused}, **fields)
+        except StepError:
+            raise StepError(message) from None
         if not adapted.files:
             raise StepError(message)
         measured = yield from self.graph.measure(adapted, graph.reference, self._named("check"))

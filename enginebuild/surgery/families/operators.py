@@ -105,9 +105,11 @@ def col2im(node: gs.Node, build: Builder) -> gs.Tensor:
 
 def _definition(node: gs.Node, build: Builder) -> list[gs.Tensor | None]:
     inputs = {tensor.name: tensor for tensor in node.inputs if tensor.name}
-    model = onnx.inliner.inline_selected_functions(
-        folding.alone(node, build.opset), [("", node.op)], inline_schema_functions=True
-    )
+    model = folding.alone(node, build.opset)
+    for name, attribute in onnx.defs.get_schema(node.op, build.opset).attributes.items():
+        if name not in node.attrs and attribute.default_value.type:  # before 1.24, onnx inlines without defaults
+            model.graph.node[0].attribute.append(attribute.default_value)
+    model = onnx.inliner.inline_selected_functions(model, [("", node.op)], inline_schema_functions=True)
     body = gs.import_onnx(model)
     if any(inner.op == node.op for inner in body.nodes):
         raise StepError(f"TensorRT refuses {nodes.describe(node)}, and ONNX has no definition of it to use")
