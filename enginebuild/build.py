@@ -17,6 +17,7 @@ from enginebuild.store import files
 from enginebuild.store.local import Lost
 
 LAST_BUILD = "last.json"
+_PUBLISHING_TRIES = 5
 
 
 @dataclass
@@ -54,7 +55,9 @@ class Make:
             from enginebuild.store import sharing
 
             sharing.pull_timing(self.session.store, remote, [card.identity for card in self.session.machine.gpus])
-        while True:
+        models = (self.session.spec.models[output.name.model] for output in self.outputs if not self.options.start)
+        self.session.cache.observer.prefetch(model.file["url"] for model in models if model.file)
+        for tries_left in reversed(range(_PUBLISHING_TRIES)):
             try:
                 self.scheduler.run(self.tasks)
             except KeyboardInterrupt:
@@ -64,8 +67,9 @@ class Make:
             try:
                 artifacts = self._publish()
                 break
-            except Lost:
-                continue  # the store has noted which blob, so its step now misses
+            except Lost:  # the store has noted which blob, so its step now misses
+                if not tries_left:
+                    raise
         outcome = Outcome(self._reports(), artifacts, self._notes())
         if not self.options.dry_run:
             self._remember(outcome)
@@ -124,7 +128,7 @@ class Make:
         if not others or self.options.start:
             return []
         session, names = self.session, {self._expected[path] for path in others}
-        planner = Planner(session.spec, session.machine, session.journal, check=False, builders=self.planner.builders)
+        planner = Planner(session.spec, session.machine, session.recall, check=False, builders=self.planner.builders)
         engines = [planner.engine(name) for name in names if name.target]
         outputs = [*planner.outputs(engines), *map(planner.graph, names)]
         force, session.cache.force = session.cache.force, False

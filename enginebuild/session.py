@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from enginebuild import spec, urls
 from enginebuild.core.cache import Cache
-from enginebuild.core.journal import Journal
+from enginebuild.core.journal import Entry, Journal
 from enginebuild.core.observe import Observer
 from enginebuild.core.scheduler import Scheduler
 from enginebuild.core.step import Listener, Name
@@ -26,8 +25,7 @@ if TYPE_CHECKING:
     from enginebuild.deploy.drift import Checkout
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """The flags of `enginebuild make`."""
 
     goals: Sequence[str] = ()
@@ -116,7 +114,11 @@ class Session:
         if not options.update:
             self.cache.locked = self.lock.results()
         pinned = self._pinned_graph if options.start else None
-        return Planner(self.spec, self.machine, self.journal, options.check, options.require_verified, pinned)
+        return Planner(self.spec, self.machine, self.recall, options.check, options.require_verified, pinned)
+
+    def recall(self, step_id: str) -> Entry | None:
+        entry = self.journal.last(step_id)
+        return entry if entry and self.store.lost.isdisjoint(entry["result"]["files"].values()) else None
 
     def _pinned_graph(self, engine: Name) -> dict[str, Any]:
         from enginebuild.deploy import drift

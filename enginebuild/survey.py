@@ -1,6 +1,6 @@
 """How things stand, for the commands that only look: each artifact's state, and the graph of steps."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from enginebuild import plan
 from enginebuild.build import Make
@@ -9,8 +9,7 @@ from enginebuild.deploy.artifact import Entry
 from enginebuild.plan import Output
 
 
-@dataclass(frozen=True)
-class Standing:
+class Standing(NamedTuple):
     name: Name
     path: str
     status: str
@@ -20,8 +19,7 @@ class Standing:
     """What the manifest says of the file that is there now."""
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(NamedTuple):
     id: str
     status: str
     needs: list[str]

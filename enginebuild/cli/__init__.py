@@ -52,10 +52,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(args, str(error), 2)
     except (Error, OSError) as error:
         return _fail(args, _describe(error), 2 if getattr(args, "question", False) else 1)
+    finally:
+        gc.freeze()  # or Python would collect it all, only to exit
 
 
 def parse(words: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="enginebuild", description="Make for TensorRT engines.")
+    parser = argparse.ArgumentParser(
+        prog="enginebuild", description="Make for TensorRT engines.", formatter_class=_help
+    )
     parser.add_argument("--version", action="version", version=f"enginebuild {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     if not words or words[0] not in COMMANDS:
@@ -63,11 +67,16 @@ def parse(words: list[str]) -> argparse.Namespace:
             commands.add_parser(name, help=summary)
         parser.parse_args(words or ["--help"])
         parser.error("the command comes first")
-    command = commands.add_parser(words[0], description=COMMANDS[words[0]], allow_abbrev=False)
+    command = commands.add_parser(words[0], description=COMMANDS[words[0]], allow_abbrev=False, formatter_class=_help)
     module = importlib.import_module(f"{__name__}.{words[0]}")
     module.configure(command)
     command.set_defaults(run=module.run)
     return command.parse_args(words[1:]) if command._subparsers else command.parse_intermixed_args(words[1:])
+
+
+def _help(prog: str) -> argparse.HelpFormatter:
+    """With no width given, argparse imports three compression libraries on every run, by way of shutil."""
+    return argparse.HelpFormatter(prog, width=100, max_help_position=30)
 
 
 def _enter(directory: str) -> None:

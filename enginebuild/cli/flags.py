@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -58,7 +57,7 @@ def add_build(parser: argparse.ArgumentParser) -> None:
 @contextlib.contextmanager
 def session(args: argparse.Namespace, **overrides: Any) -> Iterator[Session]:
     """The session for a command's flags, with progress on stderr."""
-    given = {f.name: getattr(args, f.name) for f in dataclasses.fields(Options) if hasattr(args, f.name)}
+    given = {name: value for name, value in vars(args).items() if name in Options._fields}
     with (
         Lines(live=sys.stderr.isatty()) as listener,
         Session(args.file, Options(**given | overrides), listener) as opened,

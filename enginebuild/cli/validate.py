@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _absent(valid: Spec, model: Model) -> list[str]:
     source, data = model.source, [model.samples or {}, model.calibration or {}]
-    named = [each["url"] for each in (source, source.get("weights", {}), source.get("program", {})) if "url" in each]
+    named = [model.file["url"]] if model.file else []
     named += [*model.deps, *(pattern for each in data for pattern in each.get("files", ()))]
     code = [
         source.get("factory"),

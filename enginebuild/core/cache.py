@@ -8,7 +8,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from enginebuild.core import reasons
 from enginebuild.core.journal import Entry
@@ -33,8 +33,7 @@ class Edited(StepError):
     """An input changed while its step ran, so nobody can say what the result was made from."""
 
 
-@dataclass(frozen=True)
-class Keyed:
+class Keyed(NamedTuple):
     step: Step
     record: Record
     key: str
@@ -132,6 +131,8 @@ class Cache:
 
     def _run(self, keyed: Keyed, on_phase: "OnPhase") -> Result:
         step, log = keyed.step, self.store.log(keyed.key)
+        if step.given:
+            raise StepError("the file that the lock file pins is in neither the cache nor the remote")
         if not step.function:
             (only,) = step.inputs.values()
             return Result(only.files, only.facts)

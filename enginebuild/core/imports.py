@@ -71,7 +71,7 @@ class Imports:
         """Track an installed module by its content, as people patch model code in place."""
         file = getattr(sys.modules.get(name), "__file__", None)
         if file and file.endswith(".py") and file.startswith(self._places.sites):
-            self._code.setdefault(f"module:{_module_file(name, file)}", {"stamp": [file, stamps.of(file)]})
+            self._code.setdefault(f"installed:{_module_file(name, file)}", {"stamp": [file, stamps.of(file)]})
 
     def observations(self) -> dict[str, Any]:
         if not self._installed:

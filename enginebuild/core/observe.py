@@ -3,6 +3,7 @@
     file:PATH          a file's digest, or "absent" or "folder"
     code:PATH          the digest of a Python file's syntax tree
     module:a/b.py      the same, for the file that the interpreter's own path gives
+    installed:a/b.py   that file's digest: a library's modules are too long to parse
     list:PATH          the names in a folder
     imports:PATH:a,b   which of these modules a folder offers (no PATH: the interpreter's path)
     package:NAME       an installed distribution's version
@@ -12,14 +13,15 @@ Paths are relative to the spec. One outside its folder may have been written as 
 from `__file__`, and no trace can tell which. It is kept as "RELATIVE | ABSOLUTE", and both must agree.
 """
 
+import contextlib
 import hashlib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from enginebuild.core.toolchain import Python
-from enginebuild.store import digests
+from enginebuild.store import digests, threads
 
 if TYPE_CHECKING:
     from enginebuild.store.local import Store
@@ -44,6 +46,13 @@ class Observer:
         value = self._values[observation, python] = self.look(observation, python)
         return value
 
+    def prefetch(self, paths: Iterable[str]) -> None:
+        """Hash those that are large and not known yet side by side, rather than each in its turn."""
+        known = self._store.digests
+        wanted = (os.path.join(self.root, path) for path in paths)
+        with contextlib.suppress(OSError):  # whoever needs the file will say so
+            threads.each(known.of, [path for path in dict.fromkeys(wanted) if known.is_slow(path)])
+
     def holds(self, trace: dict[str, str], python: Python) -> bool:
         return all(self.value(observation, python) == value for observation, value in trace.items())
 
@@ -67,7 +76,7 @@ class Observer:
     def paths(self, observation: str, python: Python) -> list[str]:
         """The files or folders that an observation is about."""
         kind, _, subject = observation.partition(":")
-        if kind == "module":
+        if kind in ("module", "installed"):
             return [found] if (found := python.locate(subject)) else []
         return self._paths(subject) if kind in ("file", "code", "list") else []
 
@@ -82,7 +91,7 @@ class Observer:
             if os.path.isdir(path):
                 return FOLDER
             digest = self._store.digests.of(path) if os.path.isfile(path) else None
-            return ABSENT if digest is None else digest if kind == "file" else self._tree_digest(path, digest)
+            return self._tree_digest(path, digest) if digest and kind in ("code", "module") else digest or ABSENT
         except (OSError, ValueError):
             return UNREADABLE
 

@@ -32,7 +32,10 @@ main(int(lifeline))
 """
 # Builders take and free hundreds of MB over and over. Left alone, glibc hands each back, and faults it in anew.
 _MALLOC = {"hugetlb": 1, "mmap_threshold": 32 << 20, "trim_threshold": 256 << 20}
-_ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())}
+_DEFAULTS = {
+    "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()),
+    "OMP_WAIT_POLICY": "PASSIVE",  # a spinning thread takes a core from another step
+}
 _WINDOWS_DEATHS = {0xC0000005: "an access violation", 0xC00000FD: "a stack overflow", 0xC0000409: "an abort"}
 
 
@@ -43,7 +46,7 @@ class Cancelled(Exception):
 class Worker:
     def __init__(self, python: Python, root: Path, gpu: str | None, log: Path) -> None:
         env = {
-            **_ALLOCATOR,
+            **_DEFAULTS,
             **os.environ,
             "PYTHONHASHSEED": "0",
             "PYTHONUNBUFFERED": "1",

@@ -76,14 +76,17 @@ class Runner:
 
     @contextlib.contextmanager
     def _gpu(self, step: Step, on_phase: OnPhase) -> Iterator[str | None]:
-        """Two jobs on one GPU spoil each other's timings, so its lock is the machine's and not the cache's."""
         if not step.gpus:
             yield None
             return
-        shared = Path("/tmp" if os.name == "posix" and os.access("/tmp", os.W_OK) else tempfile.gettempdir())
-        locks = [shared / f"enginebuild-{uuid.replace('/', '-')}.lock" for uuid in step.gpus]
-        with files.first_free(locks, self.waiting(on_phase, "a GPU")) as index:
+        with files.first_free([gpu_lock(uuid) for uuid in step.gpus], self.waiting(on_phase, "a GPU")) as index:
             yield step.gpus[index]
+
+
+def gpu_lock(uuid: str) -> Path:
+    """Two jobs on one GPU spoil each other's timings, so its lock is the machine's and not the cache's."""
+    shared = "/tmp" if os.name == "posix" and os.access("/tmp", os.W_OK) else tempfile.gettempdir()
+    return Path(shared, f"enginebuild-{uuid.replace('/', '-')}.lock")
 
 
 def _link(blob: Path, path: Path) -> None:

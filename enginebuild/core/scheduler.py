@@ -71,7 +71,7 @@ class Scheduler:
             self._pass(tasks)
             if not self._lost:
                 return
-        raise Error("files keep vanishing from the cache: is its disk sound, or is something deleting them?")
+        raise Error("a file that the build needs keeps vanishing from the cache, or is not in the remote")
 
     def _pass(self, tasks: list[Task]) -> None:
         self.values, self._tasks, self._priorities = {}, tasks, dict[Task, float]()
@@ -86,7 +86,7 @@ class Scheduler:
             while True:
                 while self._ready:
                     task = self._ready.popleft()
-                    if not task.blocked:
+                    if self._report(task.name).status != "failed":
                         self._resume(Progress(task, task.recipe(*(self.values[need] for need in task.needs))), None)
                 if self.keep_going or not self._failed:
                     self._slots.start(self._start)
@@ -277,11 +277,13 @@ class Scheduler:
             if report.status == "failed":
                 waiting[task] = [f"{report.name.id} failed"]
                 continue
+            behind = list(dict.fromkeys(behind))
             if self.dry and not any(reason.endswith(" failed") for reason in behind):
-                report.status, report.reasons = "stale", list(dict.fromkeys(behind or report.reasons))
+                waiting[task] = behind or report.reasons
+                report.status, report.reasons = ("skipped", [task.idle]) if task.idle else ("stale", waiting[task])
             elif not self._lost:
-                report.status, report.reasons = ("skipped", list(dict.fromkeys(behind)) or ["the build stopped"])
-            waiting[task] = report.reasons
+                waiting[task] = behind or ["the build stopped"]
+                report.status, report.reasons = "skipped", waiting[task]
 
     def _report(self, name: Name) -> Report:
         if name.id not in self.reports:

@@ -96,6 +96,8 @@ class Task:
     """A guess at its seconds, until it has been timed."""
     blocked: Exception | None = None
     """Why it can't run here, where that is known before anything starts."""
+    idle: str | None = None
+    """Why it will run no step, whatever its inputs. A dry run then does not call it stale."""
 
 
 class Skip(Exception):

@@ -1,7 +1,6 @@
 """A published file, with those that travel beside it and what the manifest says of it."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from enginebuild.core.step import Name
 from enginebuild.spec.resolved import Spec
@@ -9,8 +8,7 @@ from enginebuild.spec.resolved import Spec
 Entry = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Artifact:
+class Artifact(NamedTuple):
     path: str
     """From the output folder."""
     kind: str

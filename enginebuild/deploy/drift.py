@@ -27,11 +27,11 @@ _HOME = os.path.expanduser("~").replace(os.sep, "/").rstrip("/") + "/"
 def normalised(spec: Spec, name: Name) -> dict[str, str]:
     """A digest of each key that bears on an artifact. Unset keys are left out, so new ones disturb no lock."""
     model = spec.models[name.model]
-    keys = {**vars(model), "inputs": list(model.inputs.items()), "fixed": model.fixed}
+    keys = {**model._asdict(), "inputs": list(model.inputs.items()), "fixed": model.fixed}
     keys["tolerance"] = model.tolerance.get(str(name.precision))
     if name.target:
         build = model.builds[name.target]
-        keys |= {**vars(spec.targets[name.target]), **vars(build), "profiles": list(build.profiles.items())}
+        keys |= {**spec.targets[name.target]._asdict(), **build._asdict(), "profiles": list(build.profiles.items())}
         keys["triton"] = build.triton if name.kind == "package" else None
     texts = {
         key: json.dumps(value, sort_keys=True)

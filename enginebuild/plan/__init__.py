@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Protocol
 
-from enginebuild.core.journal import Journal
 from enginebuild.core.step import Name, Task
 from enginebuild.deploy.artifact import Artifact
 from enginebuild.errors import Unavailable, UsageError
-from enginebuild.plan.engine import Engine
+from enginebuild.plan.engine import Engine, Recall
 from enginebuild.plan.graph import Graph
 from enginebuild.plan.machine import Builder, Machine
 from enginebuild.plan.source import Source
@@ -65,7 +64,7 @@ def _matches(goal: str, name: Name) -> bool:
 class Planner:
     spec: Spec
     machine: Machine
-    journal: Journal
+    recall: Recall
     check: bool = True
     require_verified: bool = False
     pinned_graph: Callable[[Name], Json] | None = None
@@ -90,7 +89,7 @@ class Planner:
                 self.builders[name.target] = self.machine.builder(self.spec.targets[name.target])
             except Unavailable as error:
                 self.builders[name.target] = error
-        return Engine(self.graph(name), name.target, self.builders[name.target], self.journal, self.require_verified)
+        return Engine(self.graph(name), name.target, self.builders[name.target], self.recall, self.require_verified)
 
     def outputs(self, engines: list[Engine]) -> list[Output]:
         """The engines with their graphs, and their Triton packages."""

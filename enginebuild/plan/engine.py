@@ -1,10 +1,11 @@
 """The tasks that a model has for each precision and target: engine, adapt after a refusal, verify and package."""
 
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from enginebuild.core.journal import Journal
+from enginebuild.core.journal import Entry
 from enginebuild.core.step import Name, Recipe, Skip, Step, Task
 from enginebuild.deploy.artifact import Artifact, engine_path
 from enginebuild.errors import StepError, Unavailable
@@ -19,21 +20,22 @@ NO_GPU = "no GPU here"
 _SLOW_ON_CPU = 10_000_000
 """With more weights than this, the source model's largest sizes are worth holding a GPU for."""
 
+Recall = Callable[[str], Entry | None]
+"""What the step of some id last came to in this output folder."""
 
-@dataclass(frozen=True)
-class Built:
+
+class Built(NamedTuple):
     result: Result
     graph: Checked
     summary: Json
     """What the manifest says of the graph that the builder was given."""
 
 
-@dataclass(frozen=True)
-class Verified:
+class Verified(NamedTuple):
     built: Built
     verification: Json
     """The figures if it was run and passed; else the `reason`."""
-    files: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str]
 
 
 @dataclass
@@ -41,7 +43,7 @@ class Engine:
     graph: Graph
     target: str
     where: Builder | Unavailable
-    journal: Journal
+    recall: Recall
     require_verified: bool = False
 
     def __post_init__(self) -> None:
@@ -69,7 +71,8 @@ class Engine:
     @cached_property
     def task(self) -> Task:
         """Its value is Verified."""
-        return Task(self._named("verify"), (self.build_task,), self._verify, cost=3)
+        idle = self.source.idle if isinstance(self.where, Builder) and self.where.gpus else NO_GPU
+        return Task(self._named("verify"), (self.build_task,), self._verify, cost=3, idle=idle)
 
     def artifact(self, verified: Verified) -> Artifact:
         built, builder = verified.built, self.builder
@@ -173,7 +176,7 @@ class Engine:
         if reason and self.require_verified:
             raise StepError(f"not verified ({reason}), and --require-verified was given")
         if reason or not run:
-            raise Skip(f"not verified: {reason}", Verified(built, {"reason": reason}))
+            raise Skip(f"not verified: {reason}", Verified(built, {"reason": reason}, {}))
         figures = {key: measured.get(key) for key in ("gpu", "errors", "latency")}
         if not self.builder.gpus:
             raise Skip(f"{NO_GPU}; verified earlier on {measured['gpu']}", Verified(built, figures, run.files))
@@ -203,7 +206,7 @@ class Engine:
 
     def _run_earlier(self, built: Built) -> tuple[Result | None, Json]:
         """What a GPU found of this very engine, when this folder was last built with one."""
-        entry, reference = self.journal.last(self.task.name.id), built.graph.reference
+        entry, reference = self.recall(self.task.name.id), built.graph.reference
         inputs = entry["record"]["inputs"] if entry else {}
         if not entry or inputs["engine"] != built.result.files or self.source.model.compare:
             return None, {"skipped": NO_GPU}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from enginebuild.core.step import Name, Recipe, Skip, Step, Task
 from enginebuild.deploy.artifact import Artifact, onnx_path
@@ -15,8 +15,7 @@ from enginebuild.store.result import Result
 _BAKED = "If it fails at some sizes only, the exporter baked one in: look for int(), len() or an `if` on a shape."
 
 
-@dataclass(frozen=True)
-class Checked:
+class Checked(NamedTuple):
     """An ONNX graph that is fit to publish, and to build engines from."""
 
     result: Result
@@ -61,7 +60,7 @@ class Graph:
         ranges = (source.calibrate,) if self.precision in NEEDS_CALIBRATION else ()
         convert = Task(self.name, (source.prepare, *ranges), self._convert, cost=2)
         needs = (convert, source.prepare, source.reference, *ranges)
-        return Task(Name("check", source.model.name, self.precision), needs, self._check, cost=2)
+        return Task(Name("check", source.model.name, self.precision), needs, self._check, cost=2, idle=source.idle)
 
     def artifact(self, checked: Checked) -> Artifact:
         result = checked.result

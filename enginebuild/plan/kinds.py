@@ -1,8 +1,7 @@
 """The step functions, as the parent knows them without importing any."""
 
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from enginebuild.core.step import Step
 from enginebuild.core.toolchain import Python
@@ -19,8 +18,7 @@ _EXTRAS = {
 }
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(NamedTuple):
     revision: int
     """Raise it whenever the function would give another result for the same inputs."""
     tools: tuple[str, ...] = ()

@@ -1,16 +1,15 @@
-"""The tasks that a model has once: fetch, export, prepare, reference and calibrate."""
+"""The tasks that a model has once: export, prepare, reference and calibrate."""
 
-import posixpath
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from enginebuild import shapes, urls
+from enginebuild import shapes
 from enginebuild.core.step import Name, Recipe, Skip, Step, Task
-from enginebuild.core.toolchain import Python
 from enginebuild.errors import StepError, Unavailable, UsageError
 from enginebuild.plan import kinds, sizes
 from enginebuild.plan.machine import Machine
+from enginebuild.plan.origin import Home, Origin, code
 from enginebuild.spec import matches
 from enginebuild.spec.resolved import Json, Model, Profile
 from enginebuild.store.result import Result
@@ -19,29 +18,13 @@ BASELINE = "baseline.onnx"
 UNCHECKED = "--no-check was given"
 
 
-@dataclass(frozen=True)
-class Origin:
-    """How a worker gets at the source model: what export and reference both need."""
-
-    description: Json
-    inputs: dict[str, Result]
-    reads: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Prepared:
+class Prepared(NamedTuple):
     result: Result
     origin: Origin | None
     """None under `--from onnx`."""
     profiles: dict[str, dict[str, Profile]]
     """By target."""
     bounds: dict[str, list[int]]
-
-
-def code(*references: str | None) -> tuple[str, ...]:
-    """Observations of the files that `file.py:name` references name."""
-    files = (reference.rpartition(":")[0] for reference in references if reference)
-    return tuple(f"code:{file}" for file in files if file.endswith(".py"))
 
 
 @dataclass
@@ -64,16 +47,11 @@ class Source:
                 found.setdefault(name, {})["values"] = [shapes.substitute(d, self.fixed) for d in described["values"]]
         return found
 
-    @property
-    def python(self) -> Python:
-        """The interpreter for the model's own code."""
-        return self.machine.python(self.model.python)
-
     def step(self, function: str, *references: str | None, **fields: Any) -> Step:
         """A step of this model. It is isolated if it runs the model, or any of the user's `references`."""
         isolated = fields.pop("isolated", False) or any(references)
         reads = (*fields.pop("reads", ()), *code(*references), *(self._declared if isolated else ()))
-        python = self.python if isolated else self.machine.python()
+        python = self.machine.python(self.model.python if isolated else None)
         context = {"model": self.model.name, **fields.pop("context", {})}
         fields.setdefault("timeout", self.model.timeout)
         if isolated:
@@ -85,39 +63,27 @@ class Source:
         """The cache mode of a step that only serves the checks."""
         return "record" if self.check else "only"
 
-    @cached_property
-    def fetch(self) -> Task | None:
-        if self._hub_name:
-            lacking = kinds.lacking(self.machine.python(), "huggingface-hub") if not self.model.python else None
-            return Task(Name("fetch", self.model.name), (), self._fetch_commit, blocked=lacking)
-        if self._file and urls.is_url(self._file["url"]):
-            return Task(Name("fetch", self.model.name), (), self._fetch_file, cost=10)
-        return None
-
-    @cached_property
-    def export(self) -> Task | None:
-        if self.model.kind == "onnx":
-            return None
-        hub = ("huggingface-hub",) * (self.model.kind == "huggingface")
-        hub += ("transformers",) * (bool(hub) and "." not in self.model.source.get("class", ""))
-        try:
-            lacking = kinds.lacking(self.python, *hub, *kinds.KINDS["export"].tools)
-        except Unavailable as error:
-            lacking = error
-        needs = (self.fetch,) if self.fetch else ()
-        return Task(Name("export", self.model.name), needs, self._export, cost=15, blocked=lacking)
+    @property
+    def idle(self) -> str | None:
+        """Why such a step will not run."""
+        return None if self.check else UNCHECKED
 
     @cached_property
     def prepare(self) -> Task:
-        earlier = self.export or self.fetch
-        lacking = (
-            None if earlier and earlier.blocked else kinds.lacking(self.machine.python(), *kinds.KINDS["prepare"].tools)
-        )
-        return Task(Name("prepare", self.model.name), (earlier,) if earlier else (), self._prepare, blocked=lacking)
+        """Its value is Prepared."""
+        name, fetch = Name("prepare", self.model.name), self._home.fetch
+        fetching = (fetch,) if fetch else ()
+        if self.model.kind == "onnx":
+            return Task(name, fetching, self._prepare_onnx, blocked=self._lacking("prepare"))
+        hub = ["huggingface-hub"] if self.model.kind == "huggingface" else []
+        hub += ["transformers"] if hub and "." not in self.model.source.get("class", "") else []
+        lacking = self._lacking("export", *hub, python=self.model.python)
+        export = Task(Name("export", self.model.name), fetching, self._export, cost=15, blocked=lacking)
+        return Task(name, (export,), self._prepare_exported, blocked=None if lacking else self._lacking("prepare"))
 
     @cached_property
     def reference(self) -> Task:
-        return Task(Name("reference", self.model.name), (self.prepare,), self._reference, cost=5)
+        return Task(Name("reference", self.model.name), (self.prepare,), self._reference, cost=5, idle=self.idle)
 
     @cached_property
     def calibrate(self) -> Task:
@@ -133,7 +99,7 @@ class Source:
         if BASELINE in prepared.result.files or not origin:
             inputs["source"], params["file"] = prepared.result, BASELINE if origin else "model.onnx"
         else:
-            params, inputs, reads = params | origin.description, inputs | origin.inputs, reads + origin.reads
+            params, inputs, reads = params | origin.params, inputs | origin.inputs, reads + origin.reads
         if "torch" in params:
             fields |= {"isolated": True, "preload": ("torch",)}
         fields |= {"params": params, "inputs": inputs, "reads": reads, "traced": "path" in params}
@@ -150,46 +116,41 @@ class Source:
             raise StepError("\n".join([*result.warnings, str(error)])) from None
         return Prepared(result, origin, profiles, bounds)
 
-    def _fetch_commit(self) -> Recipe:
-        params = {"repo": self._hub_name, "revision": self.model.source.get("revision", "main")}
-        return (yield kinds.step("fetch", self.python, params=params, cache="pin", timeout=self.model.timeout))
-
-    def _fetch_file(self) -> Recipe:
-        assert self._file
-        url, name = self._file["url"], "model.onnx" if self.model.kind == "onnx" else "model.bin"
-        params = {"url": urls.public(url), "sha256": self._file.get("sha256"), "name": name}
-        return (yield self.step("fetch", params=params, context={"url": url}, cache="pin"))
+    def _lacking(self, function: str, *more: str, python: str | None = None) -> Unavailable | None:
+        try:
+            return kinds.lacking(self.machine.python(python), *more, *kinds.KINDS[function].tools)
+        except Unavailable as error:
+            return error
 
     def _export(self, fetched: Result | None = None) -> Recipe:
-        model, origin = self.model, self._torch_origin(fetched)
-        dims = shapes.names(dim for each in origin.description["torch"]["inputs"] for dim in each.get("shape", ()))
-        values = shapes.names(dim for feed in self.feeds.values() for dim in feed.get("values", ()))
-        examples = sizes.examples(model, list(dict.fromkeys(dims + values)))
-        params = {**origin.description, "export": model.export, "examples": examples, "feeds": self.feeds}
+        origin = self._home.of_torch(fetched)
+        dims = [dim for each in origin.params["torch"]["inputs"] for dim in each.get("shape", ())]
+        dims += [dim for feed in self.feeds.values() for dim in feed.get("values", ())]
+        examples = sizes.examples(self.model, shapes.names(dims))
+        params = {**origin.params, "export": self.model.export, "examples": examples, "feeds": self.feeds}
         fields = {"params": params, "inputs": origin.inputs, "reads": origin.reads, "aliases": {"torch": "model"}}
-        result = yield self.step("export", isolated=True, preload=("torch",), **fields)
-        return origin, result
+        return origin, (yield self.step("export", isolated=True, preload=("torch",), **fields))
 
-    def _prepare(self, earlier: Any = None) -> Recipe:
-        model, bounds = self.model, {}
-        wanted = {
-            name: {k: v for k, v in each.items() if k in ("dtype", "shape")} for name, each in model.inputs.items()
-        }
-        params = {"inputs": wanted, "fixed": self.fixed, "graph": model.graph}
-        if model.kind != "onnx":
-            origin, exported = earlier
-            given, bounds = Origin({}, {"source": exported}, ()), exported.facts["bounds"]
-            params["inputs"] = {
-                n: {"shape": s} for n, s in exported.facts["shapes"].items() if n not in wanted
-            } | wanted
-        elif earlier:
-            origin = given = Origin({"file": "model.onnx"}, {"source": earlier}, self._declared)
-        else:
-            origin = given = Origin({"path": model.source["url"]}, {}, (f"file:{model.source['url']}", *self._declared))
-        if model.kind == "onnx":
-            params |= {"outputs": model.outputs, **given.description}
-        fields = {"params": params, "inputs": given.inputs, "reads": given.reads, "traced": "path" in params}
-        return self.prepared((yield self.step("prepare", *model.graph.get("surgery", ()), **fields)), origin, bounds)
+    def _prepare_exported(self, export: tuple[Origin, Result]) -> Recipe:
+        origin, exported = export
+        own = {name: {"shape": shape} for name, shape in exported.facts["shapes"].items()}
+        result = yield self._prepare_step(Origin({}, {"source": exported}), own)
+        return self.prepared(result, origin, exported.facts["bounds"])
+
+    def _prepare_onnx(self, fetched: Result | None = None) -> Recipe:
+        origin = self._home.of_onnx(fetched)
+        given = Origin({**origin.params, "outputs": self.model.outputs}, origin.inputs, origin.reads + self._declared)
+        return self.prepared((yield self._prepare_step(given, {})), origin, {})
+
+    def _prepare_step(self, graph: Origin, inputs: Json) -> Step:
+        """`inputs` are the shapes that an export found, over which the spec's are laid."""
+        for name, described in self.model.inputs.items():
+            inputs[name] = inputs.get(name, {}) | {
+                key: described[key] for key in ("dtype", "shape") if key in described
+            }
+        params = {"inputs": inputs, "fixed": self.fixed, "graph": self.model.graph, **graph.params}
+        fields = {"params": params, "inputs": graph.inputs, "reads": graph.reads, "traced": "path" in params}
+        return self.step("prepare", *self.model.graph.get("surgery", ()), **fields)
 
     def _reference(self, prepared: Prepared) -> Recipe:
         every = [profile for profiles in prepared.profiles.values() for profile in profiles.values()]
@@ -209,27 +170,6 @@ class Source:
         fields = {"params": params, "inputs": {"model": prepared.result}, "reads": reads, "aliases": {"data.files": ""}}
         return (yield self.step("calibrate", data.get("generator"), **fields))
 
-    def _torch_origin(self, fetched: Result | None) -> Origin:
-        model, source = self.model, dict(self.model.source)
-        reads, inputs = code(source.get("factory"), model.wrap), {}
-        if model.kind == "huggingface":
-            source["repo"] = self._hub_name or source["repo"]["folder"]
-            source["revision"] = fetched and fetched.facts["commit"]
-            if not fetched:
-                config = posixpath.join(source["repo"], source.get("subfolder", ""), "config.json")
-                reads += (f"file:{config}",)
-        elif self._file:
-            source["weights" if "weights" in source else "program"] = None if fetched else self._file["url"]
-            inputs = {"file": fetched} if fetched else {}
-            reads += () if fetched else (f"file:{self._file['url']}",)
-        described = [
-            {"name": name, "dtype": each.get("dtype")}
-            | ({"shape": [shapes.substitute(dim, self.fixed) for dim in each["shape"]]} if "shape" in each else {})
-            for name, each in model.inputs.items()
-        ]
-        torch = {**source, "wrap": model.wrap, "call": model.call, "inputs": described, "outputs": model.outputs}
-        return Origin({"torch": torch}, inputs, reads)
-
     def _data(self, data: Json | None) -> tuple[Json | None, tuple[str, ...]]:
         """A step's `data` parameter, and the observations of its files."""
         if not data or "generator" in data:
@@ -247,13 +187,6 @@ class Source:
     def _declared(self) -> tuple[str, ...]:
         return (*(f"file:{f}" for f in self._matching(self.model.deps)), *(f"env:{name}" for name in self.model.env))
 
-    @property
-    def _file(self) -> Json | None:
-        source = self.model.source
-        return source if self.model.kind == "onnx" else source.get("weights") or source.get("program")
-
     @cached_property
-    def _hub_name(self) -> str | None:
-        """None unless the model comes from the hub. As in from_pretrained, a folder of that name comes first."""
-        repo = self.model.source.get("repo")
-        return None if not repo or (self.machine.root / repo["folder"]).is_dir() else repo.get("name")
+    def _home(self) -> Home:
+        return Home(self.model, self.machine)

@@ -30,7 +30,10 @@ class Tracing:
 def dynamo(tracing: Tracing, folder: Path) -> Bounds:
     """Every named dimension is left unbounded, so no profile is in the key. Returns the bounds that torch found."""
     import onnx_ir
+    from torch.fx import config
 
+    if hasattr(config, "do_not_emit_stack_traces"):  # they take time, and would be dropped
+        config.do_not_emit_stack_traces = True
     dynamic = [
         {i: torch.export.Dim.DYNAMIC for i, dim in enumerate(s) if isinstance(dim, str)}
         for s in tracing.inputs.values()

@@ -1,8 +1,7 @@
 """A valid spec with its layers merged. Plain data, so that it can be cached and read without pydantic."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Json = dict[str, Any]
 Profile = dict[str, list[int]]
@@ -17,8 +16,7 @@ def unsupported(precision: str, sm: int) -> str | None:
     return f"{precision} needs sm{oldest} or later, and the target's GPU is sm{sm}" if sm < oldest else None
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     name: str
     builder: str
     version: str | None
@@ -26,8 +24,7 @@ class Target:
     python: str | None
 
 
-@dataclass(frozen=True)
-class Build:
+class Build(NamedTuple):
     """One model's settings for one target."""
 
     precisions: list[str]
@@ -39,8 +36,7 @@ class Build:
     timeout: float | None
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(NamedTuple):
     """See schema.py for the keys. Sections hold only what differs from their defaults."""
 
     name: str
@@ -64,6 +60,11 @@ class Model:
     builds: dict[str, Build]
 
     @property
+    def file(self) -> Json | None:
+        """The `url` of its ONNX file, checkpoint or program, which may be a path; and perhaps a `sha256`."""
+        return self.source if self.kind == "onnx" else self.source.get("weights") or self.source.get("program")
+
+    @property
     def precisions(self) -> list[str]:
         return list(dict.fromkeys(p for build in self.builds.values() for p in build.precisions))
 
@@ -83,8 +84,7 @@ class Model:
         return {dim: min(sizes) for dim, sizes in every.items() if len(sizes) == 1}
 
 
-@dataclass(frozen=True)
-class Spec:
+class Spec(NamedTuple):
     path: Path
     output: Path
     remote: str | None

@@ -32,7 +32,7 @@ def run(job: Job) -> Facts:
 
     job.phase("explaining the refusal")
     message = "\n\n".join(filter(None, [explain(model, errors, log, params.get("profiles", [])), said]))
-    if not params.get("may_adapt"):
-        raise StepError(message)
     nodes, operators = (sorted({error[key] for error in errors} - {""}) for key in ("node", "operator"))
+    if not (params.get("may_adapt") and operators):  # facts are cached, and only the parser is sure to refuse again
+        raise StepError(message)
     return {"refused": {"message": message, "nodes": nodes, "operators": operators}}

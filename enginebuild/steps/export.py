@@ -19,6 +19,7 @@ _EXPORTERS = {"dynamo": exporters.dynamo, "torchscript": exporters.torchscript}
 
 def run(job: Job) -> Facts:
     settings = job.params["export"]
+    torch.set_num_threads(1)  # its inputs are tiny, and sums in one order give the same bytes on any machine
     loaded = modules.load(job.params["torch"], job)
     tracing = _tracing(loaded, job, settings.get("opset", OPSET))
     chosen = settings.get("exporter", "dynamo")

@@ -12,6 +12,7 @@ from enginebuild.store import stamps
 if TYPE_CHECKING:
     from enginebuild.store.database import Database
 
+_LARGE_BYTES = 1 << 22
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
 
 
@@ -51,6 +52,13 @@ class Digests:
         if trusted and stamps.of(path) == stamp:
             self._remember(path, stamp, digest)
         return digest
+
+    def is_slow(self, path: str) -> bool:
+        """Whether `of` would have much to read, and keep what it finds."""
+        stamp = stamps.of(path)
+        if stamp is None or stamp[0] < _LARGE_BYTES or not stamps.HAS_CHANGE_TIME:
+            return False
+        return (self._database.get(f"digest/{path}") or [])[:-1] != stamp and bool(stamps.settled(path))
 
     def install(self, partial: Path, path: Path, digest: str) -> None:
         """Rename a file of known content into place, so that it need not be read to be trusted.

@@ -8,12 +8,15 @@ R = TypeVar("R")
 
 
 def each(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Every item is tried before the first failure is raised, so that one pass finds all that is lost."""
     if len(items) < 2:
         return [function(item) for item in items]
-    from concurrent.futures import ThreadPoolExecutor
+    from concurrent.futures import ThreadPoolExecutor, wait
 
     threads = ThreadPoolExecutor(8)
     try:
-        return list(threads.map(function, items))
+        futures = [threads.submit(function, item) for item in items]
+        wait(futures)
+        return [future.result() for future in futures]
     finally:
         threads.shutdown(cancel_futures=True)

@@ -5,6 +5,7 @@ ones. So there is one logger for each process, and callers listen to it in turn.
 """
 
 import ctypes
+import functools
 import importlib
 import sys
 import threading
@@ -59,11 +60,11 @@ class Library:
         self._logs: tuple[Log, ...] = ()
         self._plugins: set[int] = set()
         self._lock = threading.Lock()
-        hear = self._hear
+        hear, name_of = self._hear, functools.cache(lambda severity: severity.name)  # pybind11 searches for it
 
         class Logger(trt.ILogger):  # type: ignore[misc]
             def log(self, severity: Any, message: str) -> None:
-                hear(severity.name, message)
+                hear(name_of(severity), message)
 
         self.logger = Logger()
         trt.init_libnvinfer_plugins(self.logger, "")

@@ -125,7 +125,7 @@ def load_engine(
     if kernels.is_file() and not session.warm:
         warnings.warn(f"{kernels} is not for this GPU and {plan.library}, so kernels were compiled anew", stacklevel=2)
     if entry.get("up_to_date") is False:
-        warnings.warn(f"{path} is out of date: its last build failed", stacklevel=2)
+        warnings.warn(f"{path} is out of date: its last build failed, or an input has changed", stacklevel=2)
     return Engine(session)
 
 

@@ -169,7 +169,7 @@ def test_reordered_keys_a_wider_profile_and_new_samples_do_not_export(built):
         assert why(built) is None
     spec["models"]["m"] |= {"profiles": {"online": {"batch": [1, 4, 16]}}, "samples": "notes.txt"}
     with built.edited("engines.yaml", yaml.safe_dump(spec)):
-        assert built.make("-n", "--no-check").having("stale") == {"engine:m:fp32:ada", "verify:m:fp32:ada"}
+        assert built.make("-n", "--no-check").having("stale") == {"engine:m:fp32:ada"}
         assert why(built) == ["profiles.online.batch: max 8 -> 16"]
 
 

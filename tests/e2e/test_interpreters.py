@@ -1,6 +1,7 @@
 """One spec, two interpreters."""
 
 import subprocess
+import sys
 from pathlib import Path
 
 import onnx
@@ -38,3 +39,25 @@ def test_each_model_gets_its_own_interpreters_packages(project, tmp_path):
     project.spec(models)
     project.make("--until", "onnx", "--no-check")
     assert [entry["outputs"][0]["name"] for entry in project.manifest.values()] == ["v1", "v2"]
+
+
+def test_an_editable_install_is_followed_to_its_source(project, tmp_path):
+    """For a package that is not under src/, setuptools installs a finder, and puts nothing on the path."""
+    python, site = bare_python(tmp_path / "venv")
+    (site / "ours.pth").write_text(str(Path(onnx.__file__).parents[1]))
+    project.write(
+        "../lib/pyproject.toml", '[project]\nname = "lib"\nversion = "1"\n[tool.setuptools]\npackages = ["lib"]'
+    )
+    project.write("../lib/lib/__init__.py", "")
+    project.write("../lib/lib/edits.py", "def edit(graph): pass")
+    install = ["install", "--quiet", "--no-index", "--no-build-isolation", "--editable", tmp_path / "lib"]
+    subprocess.run([python, "-m", "pip", *install], check=True)
+    assert list(site.glob("__editable__*finder.py"))
+    for runner, keys in [(sys.executable, {"python": str(python)}), (python, {})]:
+        project.write("m.onnx", linear())
+        project.spec({"m": onnx_model(graph={"surgery": "lib.edits:edit"}, **keys)})
+        command = [runner, "-m", "enginebuild", "make", "--until", "onnx", "--no-check"]
+        subprocess.run(command, cwd=project.root, env=project.env, check=True)
+        with project.edited("../lib/lib/edits.py", "def edit(graph): return graph"):
+            printed = subprocess.check_output([*command, "-n"], cwd=project.root, env=project.env, text=True)
+        assert printed.startswith("prepare:m: lib/edits.py changed\n")

@@ -6,6 +6,8 @@ import onnx
 import pytest
 import tensorrt_rtx as trt
 
+from enginebuild import gpu
+from enginebuild.store import timing
 from tests.models import ADA, AMPERE, BATCH, linear, onnx_model, simple
 from tests.project import bare_python, linux_only
 
@@ -222,3 +224,12 @@ def test_a_missing_extra_is_one_line_with_the_command(project, tmp_path):
     failures = [line for line in project.run("make", code=1).err.splitlines() if "install" in line]
     assert len(failures) == 1
     assert 'pip install "enginebuild[torch]"' in failures[0]
+
+
+@pytest.mark.parametrize("slow", "ab")
+def test_the_longest_path_starts_first(project, slow):
+    timing.record_durations(
+        project.cache, next((card.identity for card in gpu.visible()), None), {f"convert:{slow}:fp32": 99}
+    )
+    printed = two_models(project).run("make", "-j1", "*:fp32", "--until", "onnx", "--no-check").err
+    assert printed.startswith(f"started  prepare:{slow}")

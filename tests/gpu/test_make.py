@@ -1,10 +1,16 @@
 """Verification through the real command."""
 
 import os
+import re
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
+from enginebuild.core import runner
+from enginebuild.store import files
 from enginebuild.trt.loader import load_engine
 from tests.trt import fake
 from tests.trt.graphs import LINEAR, model
@@ -70,3 +76,38 @@ def test_an_engine_built_without_a_gpu_is_verified_later_and_loads(project, buil
     assert list(engine.profiles) == ["small", "large"]
     assert engine(np.ones((9, 4), np.float32))["y"][8].tolist() == [22, 26, 30]
     assert not [warning for warning in recwarn if "compiled anew" in str(warning.message)]
+
+
+@pytest.mark.parametrize("machine", ["faked"], indirect=True)
+def test_the_model_of_gpu_is_in_the_key(project, machine):
+    project.spec({"m": MODEL}, targets={"default": {"builder": "tensorrt-rtx", "gpu": "local"}})
+    first = {"FAKE_GPUS": "H100", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    project.make(env=first)
+    assert not project.make(env={**first, "FAKE_GPUS": "H100,H100", "CUDA_VISIBLE_DEVICES": "1"}).built
+    (reason,) = project.make("-n", env={**first, "FAKE_GPUS": "H200"}).steps["engine:m:fp32:default"]["reasons"]
+    assert re.fullmatch("gpu NVIDIA H100.* -> NVIDIA H200.*", reason)
+
+
+@pytest.mark.parametrize("machine", ["faked"], indirect=True)
+def test_a_verdict_outlasts_the_gpu(project, machine):
+    project.spec({"m": MODEL}, targets={"default": {"builder": "tensorrt-rtx"}})
+    project.make()
+    project.make("--require-verified", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert project.manifest[ENGINE]["verified"]
+    (project / f"build/{ENGINE}.cache").unlink()
+    shutil.rmtree(project.cache / "blobs")
+    project.make(env={"CUDA_VISIBLE_DEVICES": ""})
+    assert not project.manifest[ENGINE]["verified"]
+
+
+@pytest.mark.parametrize("machine", ["faked"], indirect=True)
+def test_a_timed_step_waits_for_its_gpu_or_takes_another(project, machine):
+    env = {"FAKE_GPUS": "H100,H100", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    command = [sys.executable, "-c", "from enginebuild import gpu; print(gpu.visible()[0].uuid)"]
+    first = subprocess.check_output(command, env={**project.env, **env}, text=True).strip()
+    with files.first_free([runner.gpu_lock(first)]):
+        assert VERIFY in project.make(env=env).built
+        process = project.start("make", "-B", env={**env, "CUDA_VISIBLE_DEVICES": "0"})
+        assert any("waiting for a GPU" in line for line in process.stderr)
+    assert f"built    {VERIFY}" in process.stderr.read()
+    process.communicate()
