@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Literal
 
-from enginebuild import build, locking, plan, spec
+from enginebuild import build, plan, pulling, spec
 from enginebuild.core.step import Listener
 from enginebuild.errors import UsageError
 from enginebuild.session import Options, Session
@@ -98,5 +98,5 @@ def make(
         locked=locked,
     )
     with Session(file, options, _Warner()) as session:
-        document = (locking.make_locked(session) if locked else build.Make(session).run()).to_json()
+        document = (pulling.make_locked(session) if locked else build.Make(session).run()).to_json()
     return Build(document["ok"], [Step(*(step[f.name] for f in fields(Step))) for step in document["steps"]])

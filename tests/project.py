@@ -17,6 +17,8 @@ import pytest
 import yaml
 
 REPO = Path(__file__).parent.parent
+PATIENCE = 900
+"""Seconds, after which a command is taken to hang."""
 
 
 @dataclass
@@ -85,7 +87,10 @@ class Project:
     def run(self, *args, code=0, env=None):
         """Run a command, and assert its exit status unless `code` is None."""
         process = self.start(*args, env=env)
-        out, err = process.communicate()
+        try:
+            out, err = process.communicate(timeout=PATIENCE)
+        finally:
+            process.kill()
         assert code in (None, process.returncode), f"exit {process.returncode}\n{err}\n{out}"
         return Run(process.returncode, out, err)
 

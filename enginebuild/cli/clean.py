@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 
-from enginebuild import locking
+from enginebuild import pulling
 from enginebuild.cli import flags, text
 from enginebuild.deploy.publisher import MANIFEST
 from enginebuild.store import files
@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
         paths = (
             publisher.departed(())
             if everything
-            else [p for p in locking.wanted(session, kinds) if p in publisher.entries]
+            else [p for p in pulling.wanted(session, kinds) if p in publisher.entries]
         )
         if paths and not args.dry_run:
             with publisher.locked():

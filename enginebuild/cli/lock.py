@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from enginebuild import locking
+from enginebuild import locking, pulling
 from enginebuild.cli import flags, text
 from enginebuild.deploy import artifact, drift
 from enginebuild.session import Session
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check(session: Session, as_json: bool) -> int:
-    drifts, name = locking.check(session), session.lock_path.name
+    drifts, name = pulling.check(session), session.lock_path.name
     if as_json:
         text.print_json({"version": 1, "ok": not drifts, "drift": drifts})
     if drifts:

@@ -19,9 +19,9 @@ def run(args: argparse.Namespace) -> int:
     started, dry = time.monotonic(), args.dry_run or args.question
     with flags.session(args, dry_run=dry) as session:
         if args.locked:
-            from enginebuild import locking
+            from enginebuild import pulling
 
-            outcome = locking.make_locked(session)
+            outcome = pulling.make_locked(session)
         else:
             outcome = build.Make(session).run()
     if args.json:

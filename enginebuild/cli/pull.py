@@ -2,7 +2,7 @@
 
 import argparse
 
-from enginebuild import locking
+from enginebuild import pulling
 from enginebuild.cli import flags, text
 
 
@@ -18,7 +18,7 @@ def run(args: argparse.Namespace) -> int:
     with flags.session(args) as session:
         session.connect()
         kinds = ("engine", "package", *(["convert"] if args.onnx else []))
-        outcome = locking.restore(session, locking.wanted(session, kinds), partial=True)
+        outcome = pulling.restore(session, pulling.wanted(session, kinds), partial=True)
     if args.json:
         text.print_json(outcome.to_json())
     lines = [f"pulled {report.path}" for report in outcome.having("restored")]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from enginebuild.core import reasons
 from enginebuild.core.journal import Entry
-from enginebuild.core.observe import UNREADABLE, Observer
+from enginebuild.core.observe import FOLDER, UNREADABLE, Observer
 from enginebuild.core.step import Record, Step
 from enginebuild.errors import StepError
 from enginebuild.store import digests, stamps
@@ -37,6 +37,12 @@ class Keyed(NamedTuple):
     step: Step
     record: Record
     key: str
+
+    def require_inputs(self) -> None:
+        for observation, value in self.record["reads"].items():
+            if not observation.startswith("env:") and not digests.is_digest(value):
+                problem = {UNREADABLE: "can't be read", FOLDER: "is a folder, not a file"}.get(value, "does not exist")
+                raise StepError(f"{reasons.subject(observation)} {problem}")
 
 
 @dataclass
@@ -158,11 +164,6 @@ class Cache:
         for observation, value in keyed.record["reads"].items():
             if self.observer.look(observation, step.python) != value:
                 raise Edited(f"{reasons.subject(observation)} changed during the build")
-            if not observation.startswith("env:") and not digests.is_digest(value):
-                problem = {UNREADABLE: "can't be read", "folder": "is a folder, not a file"}.get(
-                    value, "does not exist"
-                )
-                raise StepError(f"{reasons.subject(observation)} {problem}")
         return before
 
     def _confirm(self, observation: str, witness: dict[str, Any], step: Step) -> str:

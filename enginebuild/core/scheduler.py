@@ -124,6 +124,7 @@ class Scheduler:
         progress.slots.append(progress.slot)
         self.takers[step_id] = progress.task
         progress.keyed, progress.crashes, progress.edits = self.cache.keyed(step), 0, 0
+        progress.keyed.require_inputs()
 
     def _look_up(self, progress: Progress, source: str = "the cache") -> tuple[bool, Result | None]:
         keyed, report = progress.keyed, progress.report

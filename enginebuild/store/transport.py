@@ -1,7 +1,10 @@
 """Files by URL, through fsspec: with time limits, a few retries, and no password in any message."""
 
+import functools
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,7 +14,12 @@ from enginebuild.errors import Unavailable
 T = TypeVar("T")
 Progress = Callable[[int, int], None]
 
-CONNECT_SECONDS, READ_SECONDS, TRIES = 5, 15, 3
+CONNECT_SECONDS, READ_SECONDS, STALL_SECONDS = 5, 15, 60
+_PAUSES = (0.2, 1.0)
+_PART_BYTES = 5 << 20
+"""The least that S3 takes, so that a slow line still shows progress."""
+
+_last_moved = 0.0
 
 
 def connect(url: str) -> tuple[Any, str]:
@@ -44,16 +52,18 @@ def connect(url: str) -> tuple[Any, str]:
 
 
 def download(filesystem: Any, name: str, path: Path, progress: Progress = lambda done, total: None) -> None:
-    filesystem.get_file(name, str(path), callback=_callback(progress))
+    _watched(functools.partial(_method(filesystem, "get_file"), name, str(path)), progress)
 
 
 def upload(filesystem: Any, path: Path, name: str, progress: Progress = lambda done, total: None) -> None:
-    filesystem.put_file(str(path), name, callback=_callback(progress))
+    parts = {"chunksize": max(_PART_BYTES, path.stat().st_size // 9000), "max_concurrency": 1}
+    options = parts if "s3" in filesystem.protocol else {}
+    _watched(functools.partial(_method(filesystem, "put_file"), str(path), name, **options), progress)
 
 
 def retried(action: Callable[[], T]) -> T:
     """Try again after a failure that may pass. A silent server has had time enough."""
-    for pause in (0.2, 1.0)[: TRIES - 1]:
+    for pause in _PAUSES:
         started = time.monotonic()
         try:
             return action()
@@ -79,7 +89,34 @@ def _is_timeout(error: BaseException) -> bool:
     return "timeout" in f"{type(error).__name__} {error}".lower()
 
 
-def _callback(progress: Progress) -> Any:
+def _method(filesystem: Any, name: str) -> Any:
+    """The local file system's own methods report no progress, so it gets the general ones."""
+    import fsspec
+
+    general = functools.partial(getattr(fsspec.AbstractFileSystem, name), filesystem)
+    return general if "file" in filesystem.protocol else getattr(filesystem, name)
+
+
+def _watched(transfer: Callable[..., None], progress: Progress) -> None:
+    """Give up once no transfer has moved for a while: a peer that stops reading trips no limit of the sockets'."""
     from fsspec.callbacks import Callback
 
-    return Callback(hooks={"progress": lambda total, done, **_: progress(done, total or 0)})
+    def moved(total: int | None, done: int, **_: Any) -> None:
+        global _last_moved
+        _last_moved = time.monotonic()
+        progress(done, total or 0)
+
+    def work() -> None:
+        try:
+            transfer(callback=Callback(hooks={"progress": moved}))
+            ended.set_result(None)
+        except BaseException as error:
+            ended.set_exception(error)
+
+    ended: Future[None] = Future()
+    started = time.monotonic()
+    threading.Thread(target=work, daemon=True).start()
+    while not wait([ended], timeout=0.5).done:
+        if time.monotonic() - max(started, _last_moved) > STALL_SECONDS:
+            raise Unavailable(f"nothing has moved for {STALL_SECONDS:g} s")
+    ended.result()

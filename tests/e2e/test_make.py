@@ -98,8 +98,9 @@ def test_dry_runs_change_nothing(built):
         step = built.make("-n").steps["engine:b:fp32:ada"]
     assert (step["status"], step["reasons"]) == ("stale", ["b.onnx changed"])
     assert (built / "build/manifest.json").read_bytes() == before
-    with built.edited("engines.yaml", "models: 3"):
-        built.run("make", "-q", code=2)
+    for name, content in [("engines.yaml", "models: 3"), ("b.onnx", None)]:
+        with built.edited(name, content):
+            built.run("make", "-q", code=2)
 
 
 def test_a_change_rebuilds_one_model_and_a_new_target_only_its_engines(built, tmp_path):

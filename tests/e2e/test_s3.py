@@ -1,9 +1,11 @@
 """The remote on a real S3 server: SeaweedFS on loopback, with dummy keys."""
 
+import contextlib
 import importlib.util
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import threading
@@ -11,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from enginebuild.errors import Unavailable
+from enginebuild.store import transport
 from tests.models import ADA, linear, onnx_model, simple
 from tests.project import REPO, Project, wait_until
 from tests.servers import free_port
@@ -146,6 +150,24 @@ def test_wrong_keys_are_one_warning(server, tmp_path):
     assert run.err.count("warning") == 1
 
 
+def test_an_upload_that_stalls_is_given_up_on(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(transport, "STALL_SECONDS", 1)
+    (tmp_path / "file").write_bytes(bytes(9 << 20))
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        with pytest.raises(Unavailable, match="nothing has moved"):
+            transport.upload(server.files, tmp_path / "file", "bucket/stalled")
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+
+
+def test_a_large_file_goes_up_in_parts(server, tmp_path):
+    (tmp_path / "file").write_bytes(data := os.urandom(12 << 20))
+    seen = []
+    transport.upload(server.files, tmp_path / "file", "bucket/large", lambda done, total: seen.append(done >> 20))
+    assert (server.files.cat("bucket/large"), seen[-3:]) == (data, [5, 10, 12])
+
+
 def test_a_server_killed_in_mid_upload(server, tmp_path):
     """A relay passes traffic on, and kills the server once a megabyte of the engine has gone up."""
     relay, killed = socket.create_server(("127.0.0.1", 0)), threading.Event()
@@ -153,14 +175,14 @@ def test_a_server_killed_in_mid_upload(server, tmp_path):
     def pump(source, sink, counted):
         passed = 0
         with source, sink:
-            try:
+            with contextlib.suppress(OSError):
                 while data := source.recv(65536):
                     sink.sendall(data)
                     if counted and (passed := passed + len(data)) > 1 << 20 and not killed.is_set():
                         killed.set()
                         server.kill()
-            except OSError:
-                pass
+            with contextlib.suppress(OSError):
+                sink.shutdown(socket.SHUT_RDWR)
 
     def accept():
         with relay:

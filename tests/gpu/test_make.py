@@ -80,7 +80,7 @@ def test_an_engine_built_without_a_gpu_is_verified_later_and_loads(project, buil
 
 @pytest.mark.parametrize("machine", ["faked"], indirect=True)
 def test_the_model_of_gpu_is_in_the_key(project, machine):
-    project.spec({"m": MODEL}, targets={"default": {"builder": "tensorrt-rtx", "gpu": "local"}})
+    project.spec({"m": MODEL}, targets={"default": {"builder": "tensorrt"}})
     first = {"FAKE_GPUS": "H100", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     project.make(env=first)
     assert not project.make(env={**first, "FAKE_GPUS": "H100,H100", "CUDA_VISIBLE_DEVICES": "1"}).built
@@ -88,9 +88,12 @@ def test_the_model_of_gpu_is_in_the_key(project, machine):
     assert re.fullmatch("gpu NVIDIA H100.* -> NVIDIA H200.*", reason)
 
 
-@pytest.mark.parametrize("machine", ["faked"], indirect=True)
-def test_a_verdict_outlasts_the_gpu(project, machine):
-    project.spec({"m": MODEL}, targets={"default": {"builder": "tensorrt-rtx"}})
+@pytest.mark.gpu
+def test_a_verdict_outlasts_the_gpu(project, builder):
+    if builder != "tensorrt-rtx":
+        pytest.skip("only RTX builds without a GPU")
+    project.write("m.onnx", model(LINEAR))
+    project.spec({"m": MODEL})
     project.make()
     project.make("--require-verified", env={"CUDA_VISIBLE_DEVICES": ""})
     assert project.manifest[ENGINE]["verified"]
