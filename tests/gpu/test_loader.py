@@ -12,7 +12,7 @@ from enginebuild.errors import Error
 from enginebuild.trt.loader import load_engine
 from tests.project import REPO
 from tests.trt import fake
-from tests.trt.graphs import APPEND, EXPAND, LINEAR, NONZERO, STATIC, SUM, TWO
+from tests.trt.graphs import APPEND, EXPAND, LINEAR, STATIC, SUM, TWO, nonzero
 
 
 def rows(count, start=0):
@@ -57,8 +57,8 @@ def test_an_input_whose_values_decide_a_shape(build):
 
 
 def test_an_output_whose_shape_depends_on_the_data(build):
-    built = build(NONZERO, may_adapt=True)
-    if "refused" in built.facts:
+    built = nonzero(build)
+    if built is None:
         pytest.skip("this builder has no NonZero")
     engine = load_engine(built.path)
     for x in ([0, 1, 0, 2], [0, 0, 0, 0], [5, 5, 5, 5], [0, 3]):

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.project import REPO
-from tests.trt.graphs import APPEND, EXPAND, NONZERO, SUM, TWO
+from tests.trt.graphs import APPEND, EXPAND, SUM, TWO, nonzero
 
 
 @pytest.mark.gpu
@@ -15,7 +15,7 @@ def test_cuda_tensors(real):
         real(SUM, TWO),
         real(APPEND, [{"past": [0, 2, 5]}]),
         real(EXPAND, [{"n": [1, 3, 6]}], feeds={"size": {"values": ["n", 4]}}),
-        real(NONZERO, may_adapt=True),
+        nonzero(real),
     ]
-    paths = [built.path for built in engines if "refused" not in built.facts]
+    paths = [built.path for built in engines if built]
     subprocess.run([sys.executable, "-m", "tests.gpu.with_torch", *paths], check=True, cwd=REPO, timeout=120)

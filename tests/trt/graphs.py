@@ -9,6 +9,7 @@ import onnxruntime
 
 from enginebuild import gpu
 from enginebuild.data import cases, inputs
+from enginebuild.errors import StepError
 from enginebuild.steps import bench, engine, verify
 from tests.jobs import job
 
@@ -22,6 +23,16 @@ NONZERO = "(float[batch] x) => (int64[1,found] where) { where = NonZero(x) }"
 APPEND = "(float[past,4] old, float[1,4] new) => (float[total,4] all) { all = Concat<axis=0>(old, new) }"
 UNKNOWN = "(float[2,4] x) => (float[2,4] y) { r = Relu(x)  y = acme.Mystery(r) }"
 ONE, TWO = [{"batch": [1, 2, 4]}], [{"batch": [1, 2, 4]}, {"batch": [4, 8, 16]}]
+
+
+def nonzero(build):
+    """An engine whose output's shape depends on the data; None from a builder that makes no such engine."""
+    try:
+        return build(NONZERO)
+    except StepError as error:
+        if "returned no engine" not in str(error):
+            raise
+        return None
 
 
 def model(text):

@@ -1,5 +1,6 @@
 """The engine step, with the real TensorRT-RTX."""
 
+import functools
 from importlib.util import find_spec
 
 import onnx
@@ -9,6 +10,7 @@ from enginebuild import gpu
 from enginebuild.errors import StepError
 from enginebuild.trt import header, library, profiles
 from enginebuild.trt.build import Refusal, Request, build
+from tests.trt import graphs
 from tests.trt.graphs import EXPAND, LINEAR, STATIC, TWO, UNKNOWN, model
 
 BAKED = "(float[batch,4] x) => (float[1,4] y) <int64[2] s = {1,4}> { r = Relu(x)  y = Reshape(r, s) }"
@@ -76,6 +78,10 @@ def test_a_refusal_is_a_fact_where_the_graph_may_be_adapted(rtx):
     assert (refused["nodes"], refused["operators"]) == (["Mystery_y"], ["Mystery"])
     assert refused["message"].index("Mystery_y") < refused["message"].index("the parser of tensorrt-rtx")
     assert not built.path.exists()
+
+
+def test_only_the_parsers_refusal_is_a_fact_as_the_builders_may_pass(rtx):
+    assert graphs.nonzero(functools.partial(rtx, may_adapt=True)) is None
 
 
 def test_none_from_the_builder_is_explained_and_leaves_nothing_for_the_next_build(rtx):
