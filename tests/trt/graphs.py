@@ -30,7 +30,7 @@ def nonzero(build):
     try:
         return build(NONZERO)
     except StepError as error:
-        if "returned no engine" not in str(error):
+        if "NonZero" not in str(error):
             raise
         return None
 

@@ -81,7 +81,12 @@ def test_a_refusal_is_a_fact_where_the_graph_may_be_adapted(rtx):
 
 
 def test_only_the_parsers_refusal_is_a_fact_as_the_builders_may_pass(rtx):
-    assert graphs.nonzero(functools.partial(rtx, may_adapt=True)) is None
+    with pytest.raises(StepError, match="returned no engine"):
+        rtx(BAKED, may_adapt=True)
+
+
+def test_rtx_has_no_nonzero(rtx):
+    assert graphs.nonzero(rtx) is None
 
 
 def test_none_from_the_builder_is_explained_and_leaves_nothing_for_the_next_build(rtx):
