@@ -11,7 +11,7 @@ from tests.project import REPO, Project
 @pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_it_builds_the_example(tmp_path, origin):
-    source = f"git+{REPO.as_uri()}"
+    source = f"git+file://localhost{REPO}"
     if origin == "wheel":
         subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, REPO], check=True)
         source = next(tmp_path.glob("*.whl")).as_uri()

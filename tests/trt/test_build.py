@@ -1,6 +1,5 @@
 """The engine step, with the real TensorRT-RTX."""
 
-import functools
 from importlib.util import find_spec
 
 import onnx
