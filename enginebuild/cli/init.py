@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     draft = (
         _from_trtexec(args.from_trtexec, root) if args.from_trtexec else _from_source(args.source, args.weights, root)
     )
-    draft.name = starter.name_from(args.name or draft.name)
+    draft.name = starter.name_from(args.name, 80) if args.name else starter.name_from(draft.name, 24)
     root.mkdir(parents=True, exist_ok=True)
     with path.open("x", encoding="utf-8") as file:
         file.write(draft.text())

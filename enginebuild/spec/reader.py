@@ -108,10 +108,15 @@ def _check_depth(text: str, file: str) -> None:
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> str:
     marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
     number = marks[0].line if marks else 0
-    line = [*text.splitlines(), *[""] * (number + 1)][number]
+    lines = [*text.splitlines(), *[""] * (number + 1)]
+    line = lines[number]
     cause = f"{error.problem} ({error.context})" if error.context else str(error.problem)
     if "\t" in line[: len(line) - len(line.lstrip())]:
         cause = "a tab indents this line, and YAML allows only spaces"
+    elif line.startswith("```"):
+        cause = "this is Markdown's fence, pasted with the spec: remove it, and the one at the end"
+    elif (odd := next((i for i, each in enumerate(lines[: number + 1]) if "\xa0" in each), None)) is not None:
+        number, cause = odd, "this line has a no-break space, as pasted text may: type a plain one"
     elif "escape" in cause or "hexadecimal" in cause or "hexdecimal" in cause:
         cause = "a backslash in double quotes starts an escape: use single quotes, or forward slashes"
     elif re.search(r"[\s\[]\*[^\w]", line):

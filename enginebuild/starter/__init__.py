@@ -69,8 +69,10 @@ def flow(value: Any) -> str:
     )
 
 
-def name_from(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]+", "-", text).strip("-").lower()[:80] or "model"
+def name_from(text: str, longest: int) -> str:
+    """A model's name, cut between words: it stands twice in every artifact's path."""
+    name = re.sub(r"[^A-Za-z0-9_-]+", "-", text).strip("-").lower() or "model"
+    return name if len(name) <= longest else name[: longest + 1].rpartition("-")[0] or name[:longest]
 
 
 def starting_profiles(inputs: list[dict[str, Any]], known: dict[str, list[int]]) -> dict[str, dict[str, list[int]]]:

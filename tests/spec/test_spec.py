@@ -133,6 +133,8 @@ def test_braces_expand(load):
         ("sm89, options: {workspace: 4GiB}", "sm75, precisions: bf16}\n  b: {builder: rtx", 3, None),
         ("    outputs: [y]\n", "    outputs: [y]\n    outputs: [z]\n", 10, "duplicate key 'outputs', first on line 9"),
         ("    outputs", "\toutputs", 9, "tab"),
+        ("version: 1", "```yaml", 1, "Markdown"),
+        ("version: 1", "version:\xa01", 1, "no-break space"),
         ("[1, 4, 8]", "[9, 4, 8]", 11, "out of order"),
         ("[1, 4, 8]", "[1, 8]", 11, "[min, opt, max]"),
         ("{batch: [1, 4, 8]}", "{}", 11, "'batch' has no range"),
