@@ -51,6 +51,7 @@ def dynamo(tracing: Tracing, folder: Path) -> Bounds:
     graph = exported.model.graph
     _check_inputs(tracing, {value.name for value in graph.inputs if value.uses() or value.is_graph_output()})
     _anonymise(exported.model)
+    _free_names(exported.model)
     onnx_ir.save(exported.model, folder / MODEL, external_data="weights.data")
     return _bounds(exported.exported_program, tracing)
 
@@ -103,6 +104,14 @@ def _anonymise(model: Any) -> None:
             node.name = f"{module}/{node.op_type}_{next(numbers)}"
             for each in (node, *node.outputs):
                 each.metadata_props.clear()
+
+
+def _free_names(model: Any) -> None:
+    """torch names values after operators, and does not notice when an output is called `embedding` or `sum` too."""
+    ends = {value.name: value for value in (*model.graph.inputs, *model.graph.outputs)}
+    for value in (value for graph in model.graphs() for node in graph for value in node.outputs):
+        if ends.get(value.name, value) is not value:
+            value.name += "/inner"
 
 
 def _bounds(program: Any, tracing: Tracing) -> Bounds:

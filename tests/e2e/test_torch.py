@@ -14,7 +14,7 @@ from torch import nn
 class Found:
     scores: torch.Tensor
     nothing: None
-    boxes: torch.Tensor
+    conv2d: torch.Tensor  # which torch calls a value inside the graph too
 
 class Body(nn.Module):
     def __init__(self, width):
@@ -66,7 +66,7 @@ def built(shared):
             "wrap": "models.py:doubled",
             "call": {"method": "detect", "kwargs": {"gain": 0.5}},
             "inputs": {"new": ["batch", "n"], "picture": ["batch", 3, "4*h", 8], "past": ["batch", "p+1"]},
-            "outputs": ["boxes", "scores"],
+            "outputs": ["conv2d", "scores"],
             "profiles": {"default": {"batch": [1, 2, 4], "h": [1, 2, 3], "n": 2, "p": [0, 3, 7]}},
         },
         "pair": {
@@ -102,7 +102,7 @@ def test_derived_and_fixed_dimensions_and_a_dataclass(built):
         ("picture", ["batch", 3, "4*h", 8]),
         ("past", ["batch", "p+1"]),
     ]
-    assert [name for name, _ in shapes(built, "body", "outputs")] == ["boxes", "scores"]
+    assert [name for name, _ in shapes(built, "body", "outputs")] == ["conv2d", "scores"]
 
 
 def test_a_graph_names_modules_and_holds_no_path(built):
