@@ -37,6 +37,7 @@ def main(lifeline: int) -> None:
     channel = _Channel(replies)
     while True:
         channel.send(**_serve(inbox.get(), channel))
+        gc.collect()  # a graph is all cycles, and its weights must not weigh on the next step
 
 
 def _die_with_parent(lifeline: int) -> None:
@@ -114,13 +115,14 @@ def _log_to(path: str) -> None:
 
 
 def _load(preload: list[str], function: str) -> Any:
-    """Import with the collector off, and run it seldom: it would only walk the modules over and over."""
+    """Import with the collector off: it would only walk the modules over and over. Beside torch, it runs seldom."""
     if function not in sys.modules:
         gc.disable()
         for name in (*preload, function):
             importlib.import_module(name)
         gc.freeze()
-        gc.set_threshold(400_000)
+        if preload:
+            gc.set_threshold(400_000)
         gc.enable()
     return sys.modules[function].run
 
