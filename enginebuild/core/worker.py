@@ -35,9 +35,16 @@ def main(lifeline: int) -> None:
     inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(orders, inbox), daemon=True).start()
     channel = _Channel(replies)
-    while True:
-        channel.send(**_serve(inbox.get(), channel))
-        gc.collect()  # a graph is all cycles, and its weights must not weigh on the next step
+
+    def serve_for_ever() -> None:
+        while True:
+            channel.send(**_serve(inbox.get(), channel))
+            gc.collect()  # a graph is all cycles, and its weights must not weigh on the next step
+
+    # CPython keeps frames in blocks of 16 KiB, and maps and unmaps one each time that the stack crosses an edge:
+    # 80,000 times in one export. A frame of just over 1 MiB gets a block of 2, whose rest holds all the calls under it.
+    serve_for_ever.__code__ = serve_for_ever.__code__.replace(co_stacksize=1 << 17)
+    serve_for_ever()
 
 
 def _die_with_parent(lifeline: int) -> None:

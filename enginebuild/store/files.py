@@ -62,6 +62,7 @@ def copy(source: Path, target: Path) -> None:
         with contextlib.suppress(OSError), source.open("rb") as old, target.open("wb") as new:
             fcntl.ioctl(new, _FICLONE, old.fileno())
             return
+        target.unlink(missing_ok=True)  # ext4 takes writing over a file for an edit, and flushes it on closing
     shutil.copyfile(source, target)
 
 
