@@ -33,7 +33,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    gc.set_threshold(100_000)  # a plan is many small objects and few cycles
+    gc.set_threshold(1_000_000)  # a plan is many small objects and few cycles
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", dict)(errors="backslashreplace")
     for stop in (signal.SIGINT, signal.SIGTERM):

@@ -76,7 +76,7 @@ def serve() -> None:
     found: dict[str, Any] = {}
     try:
         request = Request(**fields | {"gpu": fields["gpu"] and Gpu(**fields["gpu"])})
-        build(model, request, phase=lambda text: print(text, flush=True))
+        build(model, request, verdict.with_name("engine"), phase=lambda text: print(text, flush=True))
     except Refusal as refusal:
         found = {"failure": str(refusal), "errors": refusal.errors, "log": refusal.log}
     except StepError as error:

@@ -4,6 +4,7 @@ TensorRT fails by returning None, by logging a warning over a broken engine, or 
 a Refusal with all that it said; for the last, each node and phase is announced before it starts.
 """
 
+import mmap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,9 +13,9 @@ from typing import Any, Literal
 from enginebuild.errors import StepError, Unavailable
 from enginebuild.gpu import Gpu
 from enginebuild.store.timing import Shelf
-from enginebuild.trt import options, profiles, tactics
-from enginebuild.trt.library import CLASSIC, RTX, Library, Listener, Log, echo, load
-from enginebuild.trt.profiles import Profile
+from enginebuild.trt import options, output, profiles, tactics
+from enginebuild.trt.library import CLASSIC, RTX, Library, Log, echo, load
+from enginebuild.trt.profiles import Profile, Signature
 
 Say = Callable[[str], None]
 
@@ -58,44 +59,29 @@ class Refusal(StepError):
         super().__init__("\n  ".join([summary, *parsed, *log]))
 
 
-def build(
-    model: Path,
-    request: Request,
-    plan: Path | None = None,
-    phase: Say = lambda text: None,
-    warn: Say = lambda text: None,
-    listener: Listener | None = echo,
-) -> dict[str, list[dict[str, Any]]]:
-    """Build `model`, write the engine to `plan` if given, and return its signature.
+def build(model: Path, request: Request, plan: Path, phase: Say = print, warn: Say = print) -> Signature:
+    """Build `model`, write the engine to `plan`, and return its signature.
 
     Raises Refusal where the graph is at fault, and another StepError where the request or the machine is.
     """
     library = load(request.builder)
 
     def hear(severity: str, message: str) -> None:
-        if listener:
-            listener(severity, message)
+        echo(severity, message)
         if message.startswith(_PARSING):
             phase(f"parsing {message.removeprefix(_PARSING)}")
 
     with library.listen(hear) as log:
         library.load_plugins(request.options.get("plugins", []))
-        data, signature = _build(library, log, model, request, phase, warn)
-    if plan:
-        phase("writing the engine")
-        with plan.open("wb") as file:
-            file.write(data)
-    return signature
+        try:
+            return _build(library, log, model, request, plan, phase, warn)
+        except BaseException:
+            plan.unlink(missing_ok=True)
+            raise
 
 
-def _build(
-    library: Library, log: Log, model: Path, request: Request, phase: Say, warn: Say
-) -> tuple[Any, dict[str, list[dict[str, Any]]]]:
-    trt = library.trt
-    try:
-        builder = trt.Builder(library.logger)
-    except TypeError:  # pybind11's word for a null pointer
-        raise Unavailable(f"{library} can't start: it needs an NVIDIA GPU and driver{log.quoted()}") from None
+def _build(library: Library, log: Log, model: Path, request: Request, plan: Path, phase: Say, warn: Say) -> Signature:
+    trt, builder = library.trt, library.builder()
     config = builder.create_builder_config()
     options.apply(library, config, request.options)
     listed = library.name != RTX or _aim(library, config, request)
@@ -119,14 +105,14 @@ def _build(
     before = list(log.errors)
     with tactics.remembered(library, config, request.options, _shelf(library, request), warn):
         log.errors[:] = before  # any about a refused timing cache have been dealt with
-        data = builder.build_serialized_network(network, config)
+        built = output.write(library, builder, network, config, plan)
         errors = list(dict.fromkeys(log.errors))
-    _judge(library, log, data, request)
+    _judge(library, log, built, request)
     for text in errors[:_ERRORS_SHOWN]:
         warn(f"TensorRT built the engine, but logged an error: {text}")
     if not listed:
-        _prove(library, data, request, warn)
-    return data, profiles.signature(network, dims)
+        _prove(library, plan, request, warn)
+    return profiles.signature(network, dims)
 
 
 def _aim(library: Library, config: Any, request: Request) -> bool:
@@ -152,8 +138,8 @@ def _errors(parser: Any) -> list[dict[str, str]]:
     ]
 
 
-def _judge(library: Library, log: Log, data: Any, request: Request) -> None:
-    if data is not None:
+def _judge(library: Library, log: Log, built: bool, request: Request) -> None:
+    if built:
         for mark, fault in _BROKEN.items():
             if any(mark in text for text in log.complaints):
                 raise _refusal(f"{library} built an engine that {fault}", log, [])
@@ -179,12 +165,12 @@ def _refusal(summary: str, log: Log, errors: list[dict[str, str]]) -> Refusal:
     return Refusal(summary, errors, lines)
 
 
-def _prove(library: Library, data: Any, request: Request, warn: Say) -> None:
+def _prove(library: Library, plan: Path, request: Request, warn: Say) -> None:
     """For a GPU that it does not list, RTX 1.4 builds a sound engine, and 1.7 one that loads nowhere."""
     assert request.gpu
     trt = library.trt
     unlisted = f"{library} does not list the {request.gpu.name} (sm{request.gpu.sm})"
-    with library.listen() as log:
+    with library.listen() as log, plan.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         runtime = trt.Runtime(library.logger)
         runtime.engine_host_code_allowed = True
         if runtime.deserialize_cuda_engine(data) is None:

@@ -90,6 +90,14 @@ class Library:
             with self._lock:
                 self._logs = tuple(other for other in self._logs if other is not log)
 
+    def builder(self) -> Any:
+        trt = self.trt
+        with self.listen() as log:
+            try:
+                return trt.Builder(self.logger)
+            except TypeError:  # pybind11's word for a null pointer
+                raise Unavailable(f"{self} can't start: it needs an NVIDIA GPU and driver{log.quoted()}") from None
+
     @property
     def capabilities(self) -> list[int]:
         """The compute capabilities that RTX lists."""

@@ -11,6 +11,7 @@ Profile = Mapping[str, Sequence[int]]
 """The min, opt and max of each base name."""
 Shapes = Mapping[str, Sequence[shapes.Dim]]
 """Dimension expressions, by input."""
+Signature = dict[str, list[dict[str, Any]]]
 
 
 def bounds(dims: Sequence[shapes.Dim], profile: Profile) -> list[list[int]]:
@@ -62,7 +63,7 @@ def unranged(network: Any, values: Shapes) -> list[str]:
     return found
 
 
-def signature(network: Any, dims: Shapes) -> dict[str, list[dict[str, Any]]]:
+def signature(network: Any, dims: Shapes) -> Signature:
     """The engine's inputs and outputs. A dynamic dimension that `dims` does not name is -1."""
 
     def describe(tensor: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from enginebuild.errors import StepError, Unavailable
+from enginebuild.errors import StepError
 from enginebuild.store import timing
 from enginebuild.trt.library import CLASSIC, Library, load
 
@@ -44,10 +44,7 @@ def absorb(data: bytes, shelf: timing.Shelf, variant: str | None, warn: Say) -> 
     library = load(CLASSIC)
     trt = library.trt
     with library.listen() as log:
-        try:
-            builder = trt.Builder(library.logger)
-        except TypeError:
-            raise Unavailable(f"{library} can't start: it needs an NVIDIA GPU and driver{log.quoted()}") from None
+        builder = library.builder()
         config = builder.create_builder_config()
         if variant:
             config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.__members__[variant.upper()]

@@ -160,9 +160,9 @@ def large(tmp_path_factory):
     return project
 
 
-def peak_memory(project, *args):
+def peak_memory(project):
     """Of the hungriest process of a build, as a multiple of the checkpoint's size."""
-    process = project.start("make", "-j1", *args, stdout=sys.stdout, stderr=sys.stderr)
+    process = project.start("make", "-j1", stdout=sys.stdout, stderr=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
     size = (project / "weights.pt").stat().st_size
     if status or size <= 2**31:
@@ -174,12 +174,6 @@ def peak_memory(project, *args):
 @pytest.mark.slow
 @linux_only
 def test_a_model_over_2_gb_takes_under_three_times_its_size(large):
-    assert peak_memory(large, "--until", "onnx") < 3
-    large.assert_sound()
-
-
-@pytest.mark.slow
-@linux_only
-@pytest.mark.xfail(reason="RTX 1.7's builder alone takes 3.1 times", raises=AssertionError, strict=True)
-def test_and_so_do_its_engines(large):
     assert peak_memory(large) < 3
+    large.assert_sound()
+    assert large.manifest["m/m.fp32.ada.engine"]["size"] > 2**31

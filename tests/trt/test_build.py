@@ -9,6 +9,7 @@ from enginebuild import gpu
 from enginebuild.errors import StepError
 from enginebuild.trt import header, library, profiles
 from enginebuild.trt.build import Refusal, Request, build
+from tests.project import linux_only
 from tests.trt import graphs
 from tests.trt.graphs import EXPAND, LINEAR, STATIC, TWO, UNKNOWN, model
 
@@ -62,10 +63,19 @@ def test_an_engine_for_an_unlisted_local_gpu_is_never_handed_over_unless_it_load
     assert not (tmp_path / "e").exists()
 
 
+@linux_only
+def test_a_disk_that_fills_under_the_builder_is_not_blamed_on_the_graph(rtx, tmp_path):
+    onnx.save(model(STATIC), tmp_path / "m.onnx")
+    (tmp_path / "e").symlink_to("/dev/full")
+    inputs = [{"name": "x", "shape": [2, 4]}, {"name": "gain", "shape": []}]
+    with pytest.raises(OSError, match="No space"):
+        build(tmp_path / "m.onnx", Request(library.RTX, inputs, capabilities=[89]), tmp_path / "e")
+
+
 def test_a_refusal_is_structured(rtx, tmp_path):
     onnx.save(model(UNKNOWN), tmp_path / "m.onnx")
     with pytest.raises(Refusal) as caught:
-        build(tmp_path / "m.onnx", Request(library.RTX, []))
+        build(tmp_path / "m.onnx", Request(library.RTX, []), tmp_path / "e")
     [error] = caught.value.errors
     assert (error["node"], error["operator"]) == ("Mystery_y", "Mystery")
     assert all(text in str(caught.value) for text in [error["description"], *caught.value.log])
