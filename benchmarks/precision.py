@@ -29,6 +29,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers import float16
 
 from enginebuild.core.job import Job
+from enginebuild.filenames import MODEL
 from enginebuild.graphs import files
 
 RESNET, MINILM = "microsoft/resnet-50", "sentence-transformers/all-MiniLM-L6-v2"
@@ -167,7 +168,7 @@ def row(folder, artifact, seconds, scratch):
     reference, _ = step("reference", scratch, params)
 
     def measured(path):
-        files.write(files.read(path).toposort(), scratch / files.MODEL)
+        files.write(files.read(path).toposort(), scratch / MODEL)
         facts = step("check", scratch, {}, model=scratch, reference=reference)[1]
         error = "fails" if facts.get("problems", True) else f"{max(facts['errors'].values()):.2g}"
         return [error, f"{path.stat().st_size / 2**20:.0f}"]

@@ -60,7 +60,7 @@ class _Warner(Listener):
 def load_spec(path: str | os.PathLike[str] | None = None) -> Spec:
     """Read and check a spec. Raises enginebuild.Error, with every problem at once."""
     found = spec.load(spec.find(path))
-    goals = tuple(name.id.removeprefix("engine:") for name in plan.select(found))
+    goals = tuple(name.goal for name in plan.select(found))
     return Spec(found.path, found.output, tuple(found.models), tuple(found.targets), goals)
 
 

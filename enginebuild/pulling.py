@@ -12,8 +12,9 @@ from enginebuild.store import threads
 from enginebuild.store.local import Lost
 
 
-def wanted(session: Session, kinds: tuple[str, ...] = ("convert", "engine", "package")) -> dict[str, Name]:
-    """The artifacts of the goals."""
+def wanted(session: Session, kinds: tuple[str, ...] = ()) -> dict[str, Name]:
+    """The artifacts of the goals that steps of these kinds make; by default, all that `make` would."""
+    kinds = kinds or (("convert",) if session.options.until else ("convert", "engine", "package"))
     engines = plan.select(session.spec, session.options.goals, session.options.targets)
     chosen = {(name.model, name.precision, target) for name in engines for target in (name.target, None)}
     every = artifact.expected(session.spec).items()
@@ -23,9 +24,10 @@ def wanted(session: Session, kinds: tuple[str, ...] = ("convert", "engine", "pac
 def check(session: Session) -> dict[str, list[str]]:
     """Each artifact whose record no longer holds, and why."""
     lock = session.existing_lock()
-    names = wanted(session, ("convert",)) if session.options.until else wanted(session)
     departed = lock.artifacts.keys() - artifact.expected(session.spec).keys()
-    return session.checkout.drifts(lock, names) | {path: ["it has left the spec"] for path in sorted(departed)}
+    return session.checkout.drifts(lock, wanted(session)) | {
+        path: ["it has left the spec"] for path in sorted(departed)
+    }
 
 
 def restore(session: Session, names: dict[str, Name], partial: bool) -> Outcome:
@@ -86,5 +88,4 @@ def _other_builders(session: Session, lock: Lock, paths: list[str]) -> dict[str,
 
 def make_locked(session: Session) -> Outcome:
     session.connect()
-    names = wanted(session, ("convert",)) if session.options.until else wanted(session)
-    return restore(session, names, partial=bool(session.options.start))
+    return restore(session, wanted(session), partial=bool(session.options.start))

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 
 Dim = int | str
+Profile = Mapping[str, Sequence[int]]
+"""The min, opt and max of each base name."""
 
 _NAME = r"[A-Za-z_]\w*"
 _TERM = re.compile(rf"([+-])(?:(?:(\d+)\*)?({_NAME})(?:\*(\d+))?|(\d+))")
@@ -53,6 +55,16 @@ def evaluate(shape: Sequence[Dim], sizes: Mapping[str, int]) -> list[int]:
     return [sum(factor * (sizes[name] if name else 1) for name, factor in terms(dim)) for dim in shape]
 
 
-def corners(shape: Sequence[Dim], profile: Mapping[str, Sequence[int]]) -> list[list[int]]:
-    """`shape` at the min, opt and max of a profile, which maps each name to those three sizes."""
-    return [evaluate(shape, {name: sizes[i] for name, sizes in profile.items()}) for i in range(3)]
+def corners(profile: Profile) -> list[dict[str, int]]:
+    """The sizes at a profile's min, opt and max."""
+    return [{name: sizes[corner] for name, sizes in profile.items()} for corner in range(3)]
+
+
+def bounds(dims: Sequence[Dim], profile: Profile) -> list[list[int]]:
+    """The least, usual and greatest `dims`. A name that is subtracted gives the least at its max."""
+
+    def at(dim: Dim, corner: int) -> int:
+        sizes = {n: profile[n][corner if factor > 0 else 2 - corner] for n, factor in terms(dim) if n}
+        return evaluate([dim], sizes)[0]
+
+    return [[at(dim, corner) for dim in dims] for corner in range(3)]

@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with flags.session(args) as session:
         publisher, everything = session.publisher, not (args.goals or args.targets)
-        kinds = ("engine", "package") if args.targets else ("convert", "engine", "package")
+        kinds = ("engine", "package") if args.targets else ()
         paths = (
             publisher.departed(())
             if everything

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     with flags.session(args, check=False) as session:
         engine = _engine(session)
         result = _diagnose(session, engine, args.randomise)
-        goal = engine.name.id.removeprefix("engine:")
+        goal = engine.name.goal
         folder = Path(args.output or session.shown(f"diagnosis/{goal.replace(':', '.')}"))
         for name, digest in result.files.items():
             folder.mkdir(parents=True, exist_ok=True)
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
 def _engine(session: Session) -> Engine:
     names = plan.select(session.spec, session.options.goals, session.options.targets)
     if len(names) != 1:
-        raise UsageError(f"name one engine, such as {text.some([name.id.removeprefix('engine:') for name in names])}")
+        raise UsageError(f"name one engine, such as {text.some([name.goal for name in names])}")
     return session.planner().engine(names[0])
 
 
@@ -56,7 +56,8 @@ def _diagnose(session: Session, engine: Engine, randomise: bool) -> Result:
         )
 
     name = dataclasses.replace(engine.name, kind="diagnose")
-    task, scheduler = (Task(name, (engine.graph.task,), recipe, blocked=engine.build_task.blocked), session.scheduler())
+    task = Task(name, (engine.graph.task,), recipe, blocked=engine.build_task.blocked)
+    scheduler = session.scheduler()
     scheduler.run(plan.ordered([task]))
     if task not in scheduler.values:
         failed = [report.name.id for report in scheduler.reports.values() if report.status == "failed"]

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from enginebuild import __version__, gpu, spec
+from enginebuild.builders import CLASSIC, RTX
 from enginebuild.cli import flags, text
 from enginebuild.core.toolchain import Python
 from enginebuild.errors import Unavailable, UsageError
-from enginebuild.plan.machine import CLASSIC, RTX, RTX_CAPABILITIES, Machine, installed
+from enginebuild.plan.machine import RTX_CAPABILITIES, Machine, installed
 from enginebuild.spec.resolved import Target
 from enginebuild.store import cache_folder, upkeep
 from enginebuild.store.local import Store

@@ -10,7 +10,7 @@ from typing import Any
 from enginebuild import spec, starter
 from enginebuild.cli import flags, text
 from enginebuild.core import toolchain
-from enginebuild.core.runner import Runner
+from enginebuild.core.runner import run_once
 from enginebuild.errors import StepError, UsageError
 from enginebuild.plan import kinds
 from enginebuild.starter import Draft, trtexec
@@ -112,14 +112,11 @@ def _describe(params: dict[str, Any], *needed: str) -> dict[str, Any]:
     python = toolchain.own()
     kinds.versions(python, needed)
     with contextlib.closing(Store(cache_folder(), print)) as store, store.scratch() as folder:
-        runner = Runner(Path.cwd(), store)
         try:
             step = kinds.step("describe", python, params=params, isolated=True)
-            return runner.run(step, folder / "log", lambda phase: None).result.facts
+            return run_once(step, Path.cwd(), store, folder / "log").facts
         except StepError as error:
             raise UsageError(f"can't start from that: {error}") from None
-        finally:
-            runner.pool.close()
 
 
 def _relative(path: str, root: Path) -> str | None:

@@ -79,8 +79,8 @@ def _export(args: argparse.Namespace) -> None:
 
 def _import(args: argparse.Namespace) -> None:
     """merge a file into the timing cache of this machine's GPU"""
-    from enginebuild.core.runner import Runner
-    from enginebuild.core.step import Step
+    from enginebuild.core.runner import run_once
+    from enginebuild.plan import kinds
     from enginebuild.plan.machine import Machine
     from enginebuild.store.local import Store
 
@@ -93,15 +93,12 @@ def _import(args: argparse.Namespace) -> None:
     params = {"file": str(args.file.absolute()), "variant": args.variant}
     context = {"gpu": dataclasses.asdict(card)}
     python = machine.python(args.python)
-    step = Step("enginebuild.steps.absorb", 1, python, params=params, context=context, gpus=(card.uuid,))
+    step = kinds.step("absorb", python, params=params, context=context, gpus=(card.uuid,))
     with contextlib.closing(Store(cache_folder(), _warn)) as store:
-        runner = Runner(Path.cwd(), store)
         try:
-            result = runner.run(step, store.log("timing-import"), lambda phase: None).result
+            result = run_once(step, Path.cwd(), store, store.log("timing-import"))
         except Error as error:
             raise Error(f"{args.file} was not imported: {error}") from None
-        finally:
-            runner.pool.close()
     for warning in result.warnings:
         _warn(warning)
     text.say(f"merged {args.file} into {Shelf(cache_folder(), **result.facts)}")

@@ -6,7 +6,7 @@ from pathlib import Path
 from enginebuild import plan, spec
 from enginebuild.cli import flags, text
 from enginebuild.errors import UsageError
-from enginebuild.spec.resolved import Model, Spec
+from enginebuild.spec.resolved import Model, Spec, code_files
 from enginebuild.urls import is_url
 
 
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("\n".join(problems))
     goals = []
     for file, valid in found:
-        goals += (own := [name.id.removeprefix("engine:") for name in plan.select(valid)])
+        goals += (own := [name.goal for name in plan.select(valid)])
         for absent in dict.fromkeys(path for model in valid.models.values() for path in _absent(valid, model)):
             text.say(f"warning: {absent} is not here, and `make` will need it", error=True)
         counts = f"{text.counted(len(valid.models), 'model')}, {text.counted(len(own), 'engine')}"
@@ -38,15 +38,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _absent(valid: Spec, model: Model) -> list[str]:
-    source, data = model.source, [model.samples or {}, model.calibration or {}]
-    named = [model.file["url"]] if model.file else []
-    named += [*model.deps, *(pattern for each in data for pattern in each.get("files", ()))]
-    code = [
-        source.get("factory"),
-        model.wrap,
-        model.compare,
-        *model.graph.get("surgery", ()),
-        *(d.get("generator") for d in data),
-    ]
-    named += [file for reference in code if (file := (reference or "").rpartition(":")[0]).endswith(".py")]
+    generators = (data.get("generator") for data in (model.samples, model.calibration) if data)
+    code = model.source.get("factory"), model.wrap, model.compare, *model.graph.get("surgery", ()), *generators
+    named = [*([model.file["url"]] if model.file else []), *model.patterns, *code_files(*code)]
     return [path for path in named if not is_url(path) and not spec.matches(valid.root, path)]

@@ -13,7 +13,7 @@ from typing import Any
 import enginebuild
 from enginebuild import gpu
 from enginebuild.core import toolchain
-from enginebuild.core.runner import OnPhase, Ran, Runner
+from enginebuild.core.runner import OnPhase, Ran, run_once
 from enginebuild.core.step import Step
 from enginebuild.core.toolchain import Python
 from enginebuild.errors import Error, StepError, Unavailable
@@ -189,11 +189,7 @@ def _run(step: Step, declared: dict[str, str], store: Store, remote: Remote, roo
         step, python=_interpreter(nodes.python), gpus=tuple(c.uuid for c in cards[:1]), context=context
     )
     sharing.pull_timing(store, remote, [card.identity for card in cards])
-    runner = Runner(root, store)
-    try:
-        result = runner.run(here, log, lambda phase: None).result
-    finally:
-        runner.pool.close()
+    result = run_once(here, root, store, log)
     if remote.upload_all(result.files.values(), store):
         raise StepError(f"the node can't hand its result back: {remote.trouble}")
     sharing.push_timing(store, remote)

@@ -83,6 +83,13 @@ class Runner:
             yield step.gpus[index]
 
 
+def run_once(step: Step, root: Path, store: Store, log: Path) -> Result:
+    """Run a step outside any build. Nothing is looked up or recorded."""
+    runner = Runner(root, store)
+    with contextlib.closing(runner.pool):
+        return runner.run(step, log, lambda phase: None).result
+
+
 def gpu_lock(uuid: str) -> Path:
     """Two jobs on one GPU spoil each other's timings, so its lock is the machine's and not the cache's."""
     shared = "/tmp" if os.name == "posix" and os.access("/tmp", os.W_OK) else tempfile.gettempdir()

@@ -28,6 +28,11 @@ class Name:
     def __post_init__(self) -> None:
         object.__setattr__(self, "id", ":".join(filter(None, (self.kind, self.model, self.precision, self.target))))
 
+    @property
+    def goal(self) -> str:
+        """As the command line names it."""
+        return self.id.partition(":")[2]
+
 
 @dataclass(frozen=True)
 class Step:

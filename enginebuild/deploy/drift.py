@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from enginebuild import urls
+from enginebuild import urls, words
 from enginebuild.core import reasons, toolchain
 from enginebuild.core.observe import ABSENT, EITHER, Observer
 from enginebuild.core.step import Name
 from enginebuild.deploy.lock import Json, Lock, pin_value
+from enginebuild.filenames import MODEL
 from enginebuild.spec import matches
 from enginebuild.spec.resolved import Spec
 from enginebuild.store import digests
@@ -88,11 +89,7 @@ class Checkout:
         return self.observer.value(observation, self._python)
 
     def _matched(self, name: Name) -> Iterable[str]:
-        model = self.spec.models[name.model]
-        patterns = [
-            *model.deps,
-            *(p for data in (model.samples, model.calibration) for p in (data or {}).get("files", ())),
-        ]
+        patterns = self.spec.models[name.model].patterns
         return [_homeless(f"file:{file}", ":") for pattern in patterns for file in matches(self.spec.root, pattern)]
 
     def _is_pointer_to(self, kind: str, path: str, digest: str) -> bool:
@@ -121,9 +118,7 @@ def describe(drifts: dict[str, list[str]]) -> str:
     for path, causes in drifts.items():
         for cause in causes:
             paths.setdefault(cause, []).append(path)
-    return "\n".join(
-        f"  {', '.join(p[:3])}{f' and {len(p) - 3} more' * (len(p) > 3)}: {cause}" for cause, p in paths.items()
-    )
+    return "\n".join(f"  {words.few(affected)}: {cause}" for cause, affected in paths.items())
 
 
 def _homeless(text: str, after: str) -> str:
@@ -134,7 +129,7 @@ def graph_record(lock: Lock, path: str) -> Json:
     """What `--from onnx` needs of a locked graph, as plan/graph.py takes it."""
     locked = lock.artifacts[path]
     entry = locked["manifest"]
-    files = {"model.onnx": entry["sha256"], **{p.rpartition("/")[2]: digest for p, digest in entry["beside"].items()}}
+    files = {MODEL: entry["sha256"], **{p.rpartition("/")[2]: digest for p, digest in entry["beside"].items()}}
     return {
         "graph": {"files": files, "facts": {key: entry[key] for key in ("inputs", "outputs", "kept", "share")}},
         "prepared": {"rewrites": entry["rewrites"], "adaptable": locked["adaptable"]},

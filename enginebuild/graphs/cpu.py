@@ -13,6 +13,7 @@ import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from enginebuild.errors import StepError
+from enginebuild.filenames import MODEL
 from enginebuild.graphs import files
 
 Runner = Callable[[Mapping[str, Any]], dict[str, Any]]
@@ -43,7 +44,7 @@ class Failed(StepError):
 def runner(graph: gs.Graph, scratch: Path) -> Runner:
     """A function from inputs to outputs, by name, that runs `graph` as it is written: nothing is fused."""
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
-        return load(files.write(graph, Path(folder, files.MODEL)))
+        return load(files.write(graph, Path(folder, MODEL)))
 
 
 def load(path: Path) -> Runner:

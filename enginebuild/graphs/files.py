@@ -18,10 +18,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from enginebuild.errors import StepError
-from enginebuild.graphs import wire
-
-MODEL = "model.onnx"
-"""The name of the graph among a step's files."""
+from enginebuild.graphs import nodes, wire
 
 INLINE_BYTES = 1 << 29
 """Weights go to a side file above this. Protobuf's limit is higher, but reading it takes twice the memory."""
@@ -52,7 +49,7 @@ def parse(path: Path) -> tuple[onnx.ModelProto, dict[str, Any]]:
 def from_proto(model: onnx.ModelProto, folder: Path, weights: Mapping[str, Any] | None = None) -> gs.Graph:
     """The graph of `model`, whose side files are in `folder`. `weights` are those that `parse` took out."""
     graph = gs.import_onnx(model)
-    for scope in (graph, *graph.subgraphs(recursive=True)):
+    for scope in nodes.scopes(graph):
         for node in scope.nodes:  # an empty list is as good as none, and graphsurgeon can't export one
             node.attrs = {k: v for k, v in node.attrs.items() if not isinstance(v, list) or v}
     for constant in constants(graph):
@@ -68,7 +65,7 @@ def from_proto(model: onnx.ModelProto, folder: Path, weights: Mapping[str, Any] 
 def constants(graph: gs.Graph) -> Iterator[gs.Constant]:
     """Every constant once: those of subgraphs and of attributes too."""
     seen = set()
-    for scope in (graph, *graph.subgraphs(recursive=True)):
+    for scope in nodes.scopes(graph):
         held = [t for node in scope.nodes for t in (*node.inputs, *node.attrs.values())]
         for tensor in (*held, *scope.outputs):
             if isinstance(tensor, gs.Constant) and id(tensor) not in seen:
@@ -113,7 +110,7 @@ def skeleton(graph: gs.Graph) -> tuple[onnx.ModelProto, list[gs.Constant]]:
     try:
         for constant in every:
             if math.prod(constant.shape) > _LARGE_ELEMENTS:
-                stub = TensorProto(dims=constant.shape, data_type=element_type(constant.dtype))
+                stub = TensorProto(dims=constant.shape, data_type=nodes.element_type(constant.dtype))
                 _locate(stub, location=len(large))
                 constant.values = LazyValues(stub)
                 large.append(constant)
@@ -138,11 +135,6 @@ def _drop_copies(graph: onnx.GraphProto, outer: frozenset[str]) -> None:
     for attribute in (attribute for node in graph.node for attribute in node.attribute):
         if attribute.HasField("g"):
             _drop_copies(attribute.g, outer)
-
-
-def element_type(dtype: Any) -> int:
-    """ONNX's number for a graphsurgeon type, which is either that number or a numpy type."""
-    return dtype if isinstance(dtype, int) else helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
 def write(graph: gs.Graph, path: Path) -> Path:
@@ -195,7 +187,7 @@ def _raw(constant: gs.Constant) -> bytes | memoryview:
         if data := getattr(values.tensor, "raw_data", b""):
             return bytes(data)
         values = values.load()
-    if element_type(values.dtype) in _PACKED:
+    if nodes.element_type(values.dtype) in _PACKED:
         return numpy_helper.from_array(values).raw_data
     return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
 

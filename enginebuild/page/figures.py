@@ -82,7 +82,7 @@ def plots(engines: list[Standing]) -> Iterator[tuple[str, str]]:
         if not values:
             yield title, f"<p>{lack}</p>"
             continue
-        labels = [name.id.removeprefix("engine:") for name, _ in values]
+        labels = [name.goal for name, _ in values]
         margin, scale, shapes = 10 + _LETTER * max(map(len, labels)), 130 / (max(v for _, v in values) or 1), []
         for row, ((name, value), label) in enumerate(zip(values, labels, strict=True)):
             y, width = row * (_ROW - 3), value * scale

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Protocol
 
+from enginebuild import words
 from enginebuild.core.step import Name, Task
 from enginebuild.deploy.artifact import Artifact
 from enginebuild.errors import Unavailable, UsageError
@@ -17,9 +18,7 @@ from enginebuild.plan.graph import Graph
 from enginebuild.plan.machine import Builder, Machine
 from enginebuild.plan.source import Source
 from enginebuild.plan.triton import Package
-from enginebuild.spec.resolved import Json, Spec
-
-_SPELLINGS = {"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+from enginebuild.spec.resolved import PRECISIONS, Json, Spec, spelt
 
 
 class Output(Protocol):
@@ -46,16 +45,15 @@ def select(spec: Spec, goals: Sequence[str] = (), targets: Sequence[str] = ()) -
     for patterns in (goals, [f"*:*:{target}" for target in targets]):
         found = {goal: {name for name in every if _matches(goal, name)} for goal in patterns}
         for goal in (goal for goal, names in found.items() if not names):
-            known = sorted({f"{name.model}:{name.precision}:{name.target}" for name in every})
-            more = f" and {len(known) - 12} more" * (len(known) > 12)
-            raise UsageError(f"nothing matches {goal.removeprefix('*:*:')!r}; there is {', '.join(known[:12])}{more}")
+            known = words.few(sorted(name.goal for name in every), 12)
+            raise UsageError(f"nothing matches {goal.removeprefix('*:*:')!r}; there is {known}")
         every = [name for name in every if not found or any(name in names for names in found.values())]
     return every
 
 
 def _matches(goal: str, name: Name) -> bool:
     model, precision, target = (part or "*" for part in [*goal.split(":"), "", ""][:3])
-    precision = _SPELLINGS.get(precision.lower(), precision.lower())
+    precision = spelt(precision, PRECISIONS) or precision.lower()
     pairs = ((name.model, model), (name.precision, precision), (name.target, target))
     return goal.count(":") < 3 and all(fnmatchcase(str(part), pattern) for part, pattern in pairs)
 

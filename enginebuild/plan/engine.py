@@ -9,6 +9,7 @@ from enginebuild.core.journal import Entry
 from enginebuild.core.step import Name, Recipe, Skip, Step, Task
 from enginebuild.deploy.artifact import Artifact, engine_path
 from enginebuild.errors import StepError, Unavailable
+from enginebuild.filenames import ENGINE, KERNELS, MODEL
 from enginebuild.plan import judge, kinds, sizes
 from enginebuild.plan.graph import Checked, Graph
 from enginebuild.plan.machine import Builder
@@ -85,13 +86,13 @@ class Engine:
             "platform": builder.python.platform,
             "gpu": builder.gpu,
             "options": self.build.options,
-            "onnx_sha256": built.graph.result.files["model.onnx"],
+            "onnx_sha256": built.graph.result.files[MODEL],
             **built.summary,
             "verified": "reason" not in verified.verification,
             "verification": verified.verification,
         }
-        beside = {f"{self.path}.cache": d for name, d in verified.files.items() if name == "runtime.cache"}
-        return Artifact(self.path, "engine", self.name, built.result.files["model.engine"], beside, entry)
+        beside = {f"{self.path}.cache": d for name, d in verified.files.items() if name == KERNELS}
+        return Artifact(self.path, "engine", self.name, built.result.files[ENGINE], beside, entry)
 
     def profiles(self, graph: Checked) -> dict[str, Profile]:
         return graph.prepared.profiles[self.target]
@@ -152,7 +153,7 @@ class Engine:
         if "refused" not in result.facts:
             return Built(result, graph, graph.summary)
         refused = dict(result.facts["refused"])
-        message, fields = (refused.pop("message"), {"inputs": {"model": graph.result}, "name": self._named("adapt")})
+        message, fields = refused.pop("message"), {"inputs": {"model": graph.result}, "name": self._named("adapt")}
         try:
             adapted = yield self.source.step("adapt", params={"refused": refused}, **fields)
         except StepError:
@@ -217,7 +218,7 @@ class Engine:
 
     @property
     def _shrink(self) -> str:
-        return f"`enginebuild diagnose {self.name.id.partition(':')[2]}` finds the few nodes that crash the builder."
+        return f"`enginebuild diagnose {self.name.goal}` finds the few nodes that crash the builder."
 
     def _named(self, kind: str) -> Name:
         return Name(kind, self.source.model.name, self.precision, self.target)

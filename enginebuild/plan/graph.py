@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from enginebuild.core.step import Name, Recipe, Skip, Step, Task
 from enginebuild.deploy.artifact import Artifact, onnx_path
 from enginebuild.errors import StepError
+from enginebuild.filenames import BASELINE, MODEL
 from enginebuild.plan import judge
-from enginebuild.plan.source import BASELINE, UNCHECKED, Prepared, Source
+from enginebuild.plan.source import UNCHECKED, Prepared, Source
 from enginebuild.spec.resolved import NEEDS_CALIBRATION, Json
 from enginebuild.store.result import Result
 
@@ -66,7 +67,7 @@ class Graph:
         result = checked.result
         beside = {f"{self.source.model.name}/{n}": d for n, d in result.files.items() if not n.endswith(".onnx")}
         entry = {"inputs": result.facts["inputs"], "outputs": result.facts["outputs"], **checked.summary}
-        return Artifact(self.path, "onnx", self.name, result.files["model.onnx"], beside, entry)
+        return Artifact(self.path, "onnx", self.name, result.files[MODEL], beside, entry)
 
     def measure(self, graph: Result, reference: Result | None, name: Name | None = None) -> Recipe:
         """Check a graph. Returns its measurements, or why there are none."""

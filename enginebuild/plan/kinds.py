@@ -39,6 +39,7 @@ KINDS = {
     "engine": Kind(1, banned=("torch",)),
     "verify": Kind(1, banned=("torch",)),
     "bench": Kind(1, banned=("torch",)),
+    "absorb": Kind(1, banned=("torch",)),
     "diagnose": Kind(1, _ONNX, banned=("torch",)),
     "compare": Kind(1),
     "package": Kind(1),

@@ -8,18 +8,16 @@ from functools import cached_property
 from pathlib import Path
 
 from enginebuild import gpu
+from enginebuild.builders import CLASSIC, EXTRAS, RTX
 from enginebuild.core import toolchain
 from enginebuild.core.toolchain import Python
 from enginebuild.errors import Unavailable
 from enginebuild.gpu import Gpu
 from enginebuild.spec.resolved import Target
 
-CLASSIC, RTX = "tensorrt", "tensorrt-rtx"
 OLDEST = {CLASSIC: (10, 3), RTX: (1, 4)}
 RTX_CAPABILITIES = (75, 80, 86, 89, 120, 121)
 """What RTX can build for without the card."""
-
-_EXTRA = {CLASSIC: "tensorrt", RTX: "rtx"}
 
 Host = tuple[Python, list[Gpu]]
 
@@ -114,7 +112,7 @@ def _builder(target: Target, python: Python, gpus: list[Gpu]) -> Builder:
 def _version(name: str, target: Target, python: Python, has_gpu: bool) -> str:
     version = installed(python, name)
     if version is None:
-        extra = _EXTRA[CLASSIC if target.builder == "auto" and has_gpu else name]
+        extra = EXTRAS[CLASSIC if target.builder == "auto" and has_gpu else name]
         card = f", and a GPU{''.join(f' that is {g}' for g in target.gpu if g != 'local')}" * (name == CLASSIC)
         lack = "no builder is installed" if target.builder == "auto" else f"it needs {name}{card * (not has_gpu)}"
         raise Unavailable(f"{lack}: {python.install_command(extra)}")

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from enginebuild import shapes, urls
 from enginebuild.core.step import Name, Recipe, Task
+from enginebuild.filenames import CHECKPOINT, MODEL
 from enginebuild.plan import kinds
 from enginebuild.plan.machine import Machine
-from enginebuild.spec.resolved import Json, Model
+from enginebuild.spec.resolved import Json, Model, code_files
 from enginebuild.store.result import Result
 
 
@@ -23,8 +24,7 @@ class Origin(NamedTuple):
 
 def code(*references: str | None) -> tuple[str, ...]:
     """Observations of the files that `file.py:name` references name."""
-    files = (reference.rpartition(":")[0] for reference in references if reference)
-    return tuple(f"code:{file}" for file in files if file.endswith(".py"))
+    return tuple(f"code:{file}" for file in code_files(*references))
 
 
 @dataclass
@@ -71,7 +71,7 @@ class Home:
 
     def _fetch_file(self) -> Recipe:
         assert self.model.file
-        url, name = self.model.file["url"], "model.onnx" if self.model.kind == "onnx" else "model.bin"
+        url, name = self.model.file["url"], MODEL if self.model.kind == "onnx" else CHECKPOINT
         params = {"url": urls.public(url), "sha256": self.model.file.get("sha256"), "name": name}
         fields = {"params": params, "context": {"url": url}, "cache": "pin", "timeout": self.model.timeout}
         return (yield kinds.step("fetch", self.machine.python(), None, **fields))

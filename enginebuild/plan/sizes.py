@@ -68,7 +68,7 @@ def for_checks(every: Iterable[Profile], inputs: list[Json], bounds: dict[str, l
         usual = {}
         for dim, (low, best, high) in profile.items():
             usual[dim] = min(max(min(best, low + 2) if dim in leading else best, low + 1), high)
-        found += [{dim: sizes[0] for dim, sizes in profile.items()}, usual]
+        found += [shapes.corners(profile)[0], usual]
         for dim, (low, _, high) in profile.items():
             if high > (limit := bounds.get(dim, [0, high])[1]):
                 found.append({**usual, dim: max(limit + 1, low)})
@@ -76,7 +76,7 @@ def for_checks(every: Iterable[Profile], inputs: list[Json], bounds: dict[str, l
 
 
 def corners(every: Iterable[Profile]) -> list[Sizes]:
-    return _distinct([{dim: sizes[i] for dim, sizes in profile.items()} for profile in every for i in range(3)])
+    return _distinct([sizes for profile in every for sizes in shapes.corners(profile)])
 
 
 def _distinct(found: list[Sizes]) -> list[Sizes]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from enginebuild import shapes
 from enginebuild.core.step import Name, Recipe, Skip, Step, Task
 from enginebuild.errors import StepError, Unavailable, UsageError
+from enginebuild.filenames import BASELINE, MODEL
 from enginebuild.plan import kinds, sizes
 from enginebuild.plan.machine import Machine
 from enginebuild.plan.origin import Home, Origin, code
@@ -14,7 +15,6 @@ from enginebuild.spec import matches
 from enginebuild.spec.resolved import Json, Model, Profile
 from enginebuild.store.result import Result
 
-BASELINE = "baseline.onnx"
 UNCHECKED = "--no-check was given"
 
 
@@ -97,7 +97,7 @@ class Source:
         params["signature"] = {"inputs": facts["inputs"], "outputs": facts["outputs"]}
         inputs = {"prepared": prepared.result}
         if BASELINE in prepared.result.files or not origin:
-            inputs["source"], params["file"] = prepared.result, BASELINE if origin else "model.onnx"
+            inputs["source"], params["file"] = prepared.result, BASELINE if origin else MODEL
         else:
             params, inputs, reads = params | origin.params, inputs | origin.inputs, reads + origin.reads
         if "torch" in params:

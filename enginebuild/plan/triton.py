@@ -5,6 +5,7 @@ from functools import cached_property
 
 from enginebuild.core.step import Name, Recipe, Task
 from enginebuild.deploy.artifact import Artifact, triton_path
+from enginebuild.filenames import TRITON_CONFIG
 from enginebuild.plan.engine import Engine, Verified
 from enginebuild.spec.resolved import Json
 from enginebuild.store.result import Result
@@ -30,7 +31,7 @@ class Package:
     def artifact(self, value: tuple[Verified, Result]) -> Artifact:
         verified, config = value
         engine = self.engine.artifact(verified)
-        beside = {f"{self.path.rsplit('/', 2)[0]}/config.pbtxt": config.files["config.pbtxt"]}
+        beside = {f"{self.path.rsplit('/', 2)[0]}/{TRITON_CONFIG}": config.files[TRITON_CONFIG]}
         return Artifact(self.path, "triton", self.name, engine.sha256, beside, engine.details)
 
     def _package(self, verified: Verified) -> Recipe:

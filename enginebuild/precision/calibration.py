@@ -126,6 +126,7 @@ def _threshold(counts: NDArray[Any], method: str) -> float:
         return float(np.searchsorted(counts.cumsum(), counts.sum() * PERCENTILE / 100) + 1) / _BINS
     from onnxruntime.quantization.calibrate import HistogramCollector
 
-    mirrored, edges = (np.concatenate([counts[::-1], counts]), np.linspace(-1, 1, 2 * _BINS + 1, dtype=np.float32))
+    mirrored = np.concatenate([counts[::-1], counts])
+    edges = np.linspace(-1, 1, 2 * _BINS + 1, dtype=np.float32)
     collector = HistogramCollector("entropy", True, 2 * _BINS, 255, PERCENTILE, "same")
     return float(collector.get_entropy_threshold((mirrored, edges, edges[0], edges[-1]), 255)[1])

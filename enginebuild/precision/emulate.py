@@ -13,18 +13,18 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from enginebuild.data.cases import Arrays
-from enginebuild.graphs import cpu
-from enginebuild.precision import nodes
-from enginebuild.precision.nodes import BF16, FP16, FP32
+from enginebuild.graphs import cpu, nodes, typing
+from enginebuild.precision import elements
+from enginebuild.precision.elements import BF16, FP16, FP32
 
 _HALVES = (FP16, BF16)
-_EXACT = nodes.MOVES | {"Abs", "Clip", "If", "Loop", "Max", "MaxPool", "Min", "Neg", "Relu", "Scan"}
+_EXACT = elements.MOVES | {"Abs", "Clip", "If", "Loop", "Max", "MaxPool", "Min", "Neg", "Relu", "Scan"}
 
 
 def runner(graph: gs.Graph, scratch: Path, rounded: Collection[int] = _HALVES) -> cpu.Runner:
     """Like `cpu.runner`, but uses `graph` up. Results of a type that is not in `rounded` stay exact."""
-    nodes.normalise(graph)
-    types = {tensor.name: nodes.numpy_type(nodes.kind(tensor)) for tensor in graph.outputs if nodes.kind(tensor)}
+    typing.normalise(graph)
+    types = {tensor.name: nodes.numpy_type(elements.of(tensor)) for tensor in graph.outputs if elements.of(tensor)}
     widen(graph, rounded)
     run = cpu.runner(graph, scratch)
 
@@ -37,41 +37,41 @@ def runner(graph: gs.Graph, scratch: Path, rounded: Collection[int] = _HALVES) -
 
 def widen(graph: gs.Graph, rounded: Collection[int] = ()) -> None:
     """Make every 16-bit tensor of a normalised graph fp32."""
-    for scope in (graph, *graph.subgraphs(recursive=True)):
+    for scope in nodes.scopes(graph):
         for tensor in scope.inputs:
-            if nodes.kind(tensor) in _HALVES:
+            if elements.of(tensor) in _HALVES:
                 tensor.dtype = np.dtype(np.float32)
         originals, scope.nodes = scope.nodes, []
         widened: dict[str, gs.Variable] = {}
         for node in originals:
             for index, tensor in enumerate(node.inputs):
-                if isinstance(tensor, gs.Constant) and nodes.kind(tensor) in _HALVES:
+                if isinstance(tensor, gs.Constant) and elements.of(tensor) in _HALVES:
                     node.inputs[index] = _widen_constant(tensor, scope, widened)
             scope.nodes.append(node)
             for index, tensor in enumerate(node.outputs):
-                if nodes.kind(tensor) in _HALVES:
+                if elements.of(tensor) in _HALVES:
                     scope.nodes += _widen_output(node, index, rounded)
         for tensor in scope.outputs:
-            if isinstance(tensor, gs.Constant) and nodes.kind(tensor) in _HALVES:
-                tensor.values = nodes.values(tensor).astype(np.float32)
+            if isinstance(tensor, gs.Constant) and elements.of(tensor) in _HALVES:
+                tensor.values = nodes.value(tensor).astype(np.float32)
 
 
 def _widen_constant(constant: gs.Constant, scope: gs.Graph, widened: dict[str, gs.Variable]) -> gs.Variable:
     """Cast it as the graph runs, so that no fp32 copy of all the weights is ever held."""
     if constant.name not in widened:
-        widened[constant.name] = nodes.like(constant, f"wide{len(constant.outputs)}", FP32)
-        scope.nodes.append(nodes.cast(constant, widened[constant.name]))
+        widened[constant.name] = elements.like(constant, f"wide{len(constant.outputs)}", FP32)
+        scope.nodes.append(elements.cast(constant, widened[constant.name]))
     return widened[constant.name]
 
 
 def _widen_output(node: gs.Node, index: int, rounded: Collection[int]) -> list[gs.Node]:
     tensor = node.outputs[index]
-    element, tensor.dtype = nodes.kind(tensor), np.dtype(np.float32)
-    nodes.set_type_attributes(node, FP32)
+    element, tensor.dtype = elements.of(tensor), np.dtype(np.float32)
+    elements.set_type_attributes(node, FP32)
     if node.op == "Constant":
-        node.attrs["value"] = gs.Constant("value", nodes.values(node.attrs["value"]).astype(np.float32))
+        node.attrs["value"] = gs.Constant("value", nodes.value(node.attrs["value"]).astype(np.float32))
     if element not in rounded or node.op in _EXACT or tensor.type != "tensor_type":
         return []
-    node.outputs[index] = exact = nodes.like(tensor, "exact", FP32)
-    narrow = nodes.like(tensor, "rounded", element)
-    return [nodes.cast(exact, narrow), nodes.cast(narrow, tensor)]
+    node.outputs[index] = exact = elements.like(tensor, "exact", FP32)
+    narrow = elements.like(tensor, "rounded", element)
+    return [elements.cast(exact, narrow), elements.cast(narrow, tensor)]

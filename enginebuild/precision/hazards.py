@@ -11,8 +11,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from enginebuild.precision import nodes
-from enginebuild.precision.nodes import BF16, FP16
+from enginebuild.graphs import nodes
+from enginebuild.precision import elements
+from enginebuild.precision.elements import BF16, FP16
 
 SMALLEST_NORMAL, LARGEST = 2.0**-14, 65504.0
 """The range in which fp16 has all its digits."""
@@ -21,7 +22,8 @@ _SENTINELS: dict[int, float] = {FP16: 30000.0, BF16: 1e30}
 """What stands for "infinitely large". It leaves room to add two masks, or a mask and a score."""
 
 _GROWS = {"Exp", "ReduceProd", "ReduceSumSquare", "ReduceSum", "ReduceL1", "ReduceL2", "CumSum"}
-_CARRIES = nodes.MOVES | {"Abs", "Add", "Cast", "Clip", "Max", "Min", "Mul", "Neg", "Pow", "ReduceMean", "Sub", "Sum"}
+_PLAIN = {"Abs", "Add", "Cast", "Clip", "Max", "Min", "Mul", "Neg", "Pow", "ReduceMean", "Sub", "Sum"}
+_CARRIES = elements.MOVES | _PLAIN
 _TAMES = {"Div", "Log", "Reciprocal", "Sqrt", "Tanh"}
 _NORMS = {"GlobalLpPool", "LpNormalization", "LpPool", "MeanVarianceNormalization"}
 _ALWAYS_FP32: dict[int, set[str]] = {
@@ -42,8 +44,8 @@ def clamp_sentinels(graph: gs.Graph, element: int, spared: Set[str]) -> None:
                 continue
             if node.op == "MatMul" or any(reader.name in spared for reader in (node, *tensor.outputs)):
                 continue
-            values, limit = nodes.values(tensor), _SENTINELS[element]
-            if nodes.kind(tensor) == FP16 or -limit <= values.min(initial=0) <= values.max(initial=0) <= limit:
+            values, limit = nodes.value(tensor), _SENTINELS[element]
+            if elements.of(tensor) == FP16 or -limit <= values.min(initial=0) <= values.max(initial=0) <= limit:
                 continue
             sentinel = np.isfinite(values) & ((values <= -max(1e9, limit)) | (values >= 1e30))
             if sentinel.any():
@@ -62,9 +64,9 @@ def _counting(graph: gs.Graph) -> set[str]:
     """Arithmetic on sizes and positions alone: bf16 counts only to 256, and fp16 to 2048."""
     found, counts = set[str](), set[str]()
     for _, node in nodes.walk(graph):
-        floats = [tensor for tensor in node.inputs if nodes.kind(tensor) in nodes.FLOATS]
+        floats = [tensor for tensor in node.inputs if elements.of(tensor) in elements.FLOATS]
         counted = [tensor.name in counts for tensor in floats if not _is_small_constant(tensor)]
-        starts = node.op == "Cast" and nodes.kind(node.inputs[0]) in (TensorProto.INT32, TensorProto.INT64)
+        starts = node.op == "Cast" and elements.of(node.inputs[0]) in (TensorProto.INT32, TensorProto.INT64)
         if starts or node.op == "Range" or (counted and all(counted) and not _is_layer(node)):
             found.add(node.name)
             counts.update(tensor.name for tensor in node.outputs)
@@ -86,7 +88,7 @@ def _out_of_range(graph: gs.Graph) -> set[str]:
         if grows or (reads_wide and node.op in _CARRIES | _TAMES):
             found.add(node.name)
             if node.op in _GROWS | _CARRIES and not _is_root(node):
-                wide.update(t.name for t in node.outputs if nodes.kind(t) in nodes.FLOATS)
+                wide.update(t.name for t in node.outputs if elements.of(t) in elements.FLOATS)
         elif node.op in ("Div", "Reciprocal") and any(n.name in found for n in node.inputs[-1].inputs):
             found.add(node.name)  # the root of a tiny epsilon is still too small to divide by
     return found
@@ -101,14 +103,14 @@ def _grows(node: gs.Node) -> bool:
 def _is_root(node: gs.Node) -> bool:
     if node.op != "Pow" or not isinstance(node.inputs[1], gs.Constant):
         return False
-    return bool((np.abs(nodes.values(node.inputs[1])) <= 1).all())
+    return bool((np.abs(nodes.value(node.inputs[1])) <= 1).all())
 
 
 def _misfit(tensor: object, node: gs.Node) -> bool:
     """Whether this is a constant that would overflow, or vanish as a whole."""
     if not _is_float_constant(tensor):
         return False
-    values = nodes.values(tensor)
+    values = nodes.value(tensor)
     peak = max(-float(values.min(initial=0)), float(values.max(initial=0)))
     if not math.isfinite(peak):
         peak = float(np.abs(values[np.isfinite(values)]).max(initial=0))
@@ -117,7 +119,7 @@ def _misfit(tensor: object, node: gs.Node) -> bool:
 
 
 def _is_float_constant(tensor: object) -> bool:
-    return isinstance(tensor, gs.Constant) and nodes.kind(tensor) in nodes.FLOATS
+    return isinstance(tensor, gs.Constant) and elements.of(tensor) in elements.FLOATS
 
 
 def _is_small_constant(tensor: gs.Tensor) -> bool:

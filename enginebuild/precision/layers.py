@@ -10,10 +10,11 @@ import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
 from onnx import TensorProto
 
-from enginebuild.precision import nodes
+from enginebuild.graphs import nodes
+from enginebuild.precision import elements
 
 _PRECISIONS: dict[int, str] = {
-    **nodes.FLOATS,
+    **elements.FLOATS,
     TensorProto.INT8: "int8",
     TensorProto.UINT8: "int8",
     TensorProto.FLOAT8E4M3FN: "fp8",
@@ -48,11 +49,11 @@ class Layer:
     @property
     def precision(self) -> str:
         quantised = [node.inputs[0] for node in self.path if node.op == "DequantizeLinear"]
-        return _PRECISIONS.get(nodes.kind([*quantised, self.node.inputs[self.slot]][0]), "other")
+        return _PRECISIONS.get(elements.of([*quantised, self.node.inputs[self.slot]][0]), "other")
 
     @property
     def quantisable(self) -> bool:
-        return self.precision in nodes.FLOATS.values() and all(node.op in _VIEWS for node in self.path)
+        return self.precision in elements.FLOATS.values() and all(node.op in _VIEWS for node in self.path)
 
     @property
     def is_linear(self) -> bool:
@@ -76,7 +77,7 @@ class Layer:
 
     def weight(self) -> NDArray[Any]:
         """The weight as the node sees it, in fp32."""
-        weight = nodes.values(self.stored).astype(np.float32, copy=False)
+        weight = np.asarray(nodes.value(self.stored), np.float32)
         for node in self.path:
             if node.op == "Transpose":
                 weight = weight.transpose(node.attrs.get("perm"))

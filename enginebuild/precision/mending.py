@@ -11,11 +11,12 @@ from functools import partial
 
 import onnx_graphsurgeon as gs
 
+from enginebuild import words
 from enginebuild.errors import StepError
-from enginebuild.graphs import files
-from enginebuild.precision import hazards, layers, nodes, probe, search
-from enginebuild.precision.nodes import FP16, FP32
-from enginebuild.precision.recipe import MIN_SHARE, Recipe, candidates, listing
+from enginebuild.graphs import files, nodes
+from enginebuild.precision import elements, hazards, layers, probe, search
+from enginebuild.precision.elements import FP16, FP32
+from enginebuild.precision.recipe import MIN_SHARE, Recipe, candidates
 from enginebuild.precision.search import Names
 from enginebuild.precision.trial import Judge
 
@@ -55,7 +56,7 @@ def _mend_floats(graph: gs.Graph, recipe: Recipe, judge: Judge) -> Recipe:
         base = replace(recipe, wide=_out_of_range(graph, recipe, judge, clamped))
         if judge.passes(base):
             return base
-    names = [node.name for _, node in nodes.walk(graph) if nodes.free_ends(node, graph.opset, FP32)]
+    names = [node.name for _, node in nodes.walk(graph) if elements.free_ends(node, graph.opset, FP32)]
     names = [name for name in names if name not in base.wide | base.exact]
     return _search(graph, names, lambda kept: replace(base, wide=base.wide | kept), judge)
 
@@ -67,7 +68,7 @@ def _out_of_range(graph: gs.Graph, recipe: Recipe, judge: Judge, clamped: bool) 
     if clamped:
         hazards.clamp_sentinels(graph, FP16, recipe.exact)
     ends = {
-        node.name: [t.name for t in (*node.inputs, *node.outputs) if nodes.kind(t) in nodes.FLOATS]
+        node.name: [t.name for t in (*node.inputs, *node.outputs) if elements.of(t) in elements.FLOATS]
         for _, node in nodes.walk(graph)
     }
     run = probe.runner(graph, {name for names in ends.values() for name in names}, judge.scratch, peaks=True)
@@ -106,5 +107,5 @@ def _search(graph: gs.Graph, names: list[str], keeping: Callable[[Names], Recipe
     raise StepError(
         f"in {start.precision} {judge.verdict(start)}, and to mend that would leave under {MIN_SHARE:.0%} "
         f"of the weights in {start.precision}. The most sensitive nodes, with the error of each alone:\n"
-        f"{listing(lines)}\nUse a higher precision, or raise `tolerance` if such an error is acceptable."
+        f"{words.lines(lines, 20, '  ')}\nUse a higher precision, or raise `tolerance` if such an error is acceptable."
     )

@@ -14,8 +14,7 @@ import onnx_graphsurgeon as gs
 
 from enginebuild.data.cases import Arrays
 from enginebuild.graphs import cpu
-from enginebuild.precision import emulate, nodes
-from enginebuild.precision.nodes import FP32
+from enginebuild.precision import emulate
 
 _Found = list[tuple[str, gs.Variable]]
 
@@ -89,7 +88,7 @@ class _Taps:
         return output
 
     def variable(self, dtype: Any = None) -> gs.Variable:
-        return gs.Variable(next(self.fresh), np.dtype(dtype or nodes.numpy_type(FP32)))
+        return gs.Variable(next(self.fresh), np.dtype(dtype or np.float32))
 
     def constant(self, values: Any) -> gs.Constant:
         return gs.Constant(next(self.fresh), values)

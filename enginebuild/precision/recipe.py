@@ -6,12 +6,14 @@ from fnmatch import fnmatchcase
 
 import onnx_graphsurgeon as gs
 
+from enginebuild import words
 from enginebuild.core.job import Facts, Job
 from enginebuild.errors import StepError
-from enginebuild.graphs import files, typing
-from enginebuild.precision import casts, hazards, layers, nodes, opsets, quantise, ranges
+from enginebuild.filenames import MODEL
+from enginebuild.graphs import files, nodes, typing
+from enginebuild.precision import casts, elements, hazards, layers, opsets, quantise, ranges
+from enginebuild.precision.elements import BF16, FP16, FP32
 from enginebuild.precision.layers import Layer
-from enginebuild.precision.nodes import BF16, FP16, FP32
 
 MIN_SHARE = 0.5
 """With less of its weights quantised than this, a model does not have the precision in its name."""
@@ -39,10 +41,10 @@ class Recipe:
 def load(job: Job) -> tuple[gs.Graph, Recipe]:
     """The normalised graph of a convert or mend step, and what the spec asks of it."""
     precision, settings = job.params["precision"], job.params.get("convert") or {}
-    graph = files.read(job.inputs["model"] / files.MODEL)
-    if not (precision in quantise.PRECISIONS and has_own_scales(graph)):
+    graph = files.read(job.inputs["model"] / MODEL)
+    if not (precision in quantise.PRECISIONS and nodes.is_quantised(graph)):
         graph = opsets.raised(graph, precision)
-    nodes.normalise(graph)
+    typing.normalise(graph)
     exact = _matching(graph, settings.get("keep_fp32", []), job.warn)
     found = ranges.read(job.inputs.get("ranges"))
     return graph, Recipe(precision, _float_type(graph, precision), found, settings.get("io", {}), exact)
@@ -55,10 +57,6 @@ def _float_type(graph: gs.Graph, precision: str) -> int:
     if precision in ("int8", "fp8") and layers.share(found, convolutions) > 0.5:
         return FP32
     return {"fp32": FP32, "bf16": BF16, "fp8": BF16}.get(precision, FP16)
-
-
-def has_own_scales(graph: gs.Graph) -> bool:
-    return any(node.op in nodes.QDQ for _, node in nodes.walk(graph))
 
 
 def _matching(graph: gs.Graph, patterns: list[str], warn: Callable[[str], None]) -> frozenset[str]:
@@ -76,7 +74,7 @@ def _matching(graph: gs.Graph, patterns: list[str], warn: Callable[[str], None])
 
 def candidates(graph: gs.Graph, recipe: Recipe) -> list[Layer]:
     """The layers that `recipe` quantises."""
-    if not recipe.quantises or has_own_scales(graph):
+    if not recipe.quantises or nodes.is_quantised(graph):
         return []
     spared = recipe.exact | recipe.unquantised
     found = (layer for layer in layers.find(graph) if layer.name not in spared)
@@ -93,7 +91,7 @@ def apply(graph: gs.Graph, recipe: Recipe) -> list[str]:
 
 def _lower(graph: gs.Graph, recipe: Recipe, own: set[str]) -> list[str]:
     exact, element = recipe.exact | recipe.wide | own, recipe.element
-    originals = [node.name for _, node in nodes.walk(graph) if nodes.free_ends(node, graph.opset, FP32)]
+    originals = [node.name for _, node in nodes.walk(graph) if elements.free_ends(node, graph.opset, FP32)]
     quantised = candidates(graph, recipe)
     if element != FP32:
         hazards.clamp_sentinels(graph, element, exact)
@@ -137,16 +135,16 @@ def finish(graph: gs.Graph, recipe: Recipe, job: Job) -> Facts:
     share = 1.0 if recipe.precision == "fp32" else layers.share(found, lowered)
     if recipe.quantises:
         kept = list(dict.fromkeys([*(layer.name for layer in found if layer.name not in lowered), *kept]))
-    if share < MIN_SHARE and (recipe.quantises or not has_own_scales(graph)):
+    if share < MIN_SHARE and (recipe.quantises or not nodes.is_quantised(graph)):
         job.warn(f"only {share:.0%} of the weights are in {recipe.precision}; the rest need more, or are kept")
-    files.write(graph, job.out / files.MODEL)
+    files.write(graph, job.out / MODEL)
     return {**typing.signature(graph), "kept": kept, "share": share}
 
 
 def _require_share(graph: gs.Graph, recipe: Recipe) -> None:
     """Refuse a precision that most of the graph can't have. What the user keeps is the user's choice."""
     found, precision = list(layers.find(graph)), recipe.precision
-    if has_own_scales(graph):
+    if nodes.is_quantised(graph):
         own = {layer.precision for layer in found} & set(quantise.PRECISIONS)
         if own and precision not in own:
             raise StepError(
@@ -161,11 +159,5 @@ def _require_share(graph: gs.Graph, recipe: Recipe) -> None:
     reasons = {layer.name: quantise.obstacle(layer, precision, recipe.ranges) for layer in found}
     share = layers.share(found, {name for name, reason in reasons.items() if not reason})
     if share < MIN_SHARE:
-        lines = listing([f"{name}: {reason}" for name, reason in reasons.items() if reason])
+        lines = words.lines([f"{name}: {reason}" for name, reason in reasons.items() if reason], 20, "  ")
         raise StepError(f"only {share:.0%} of the weights can be {precision}, so use another precision:\n{lines}")
-
-
-def listing(lines: list[str], most: int = 20) -> str:
-    """Indented lines for a message."""
-    more = [f"and {len(lines) - most} more"] if len(lines) > most else []
-    return "\n".join(f"  {line}" for line in [*lines[:most], *more])

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from enginebuild import impostors, words
 from enginebuild.errors import StepError
 
 State = dict[str, Any]
@@ -36,11 +37,9 @@ class _Inert:
 def check_whole(path: Path, label: str) -> None:
     """Name the ways in which a download goes wrong."""
     with path.open("rb") as file:
-        head = file.read(256)
-    if head.startswith(b"version https://git-lfs"):
-        raise StepError(f"{label} is a Git LFS pointer, not the file itself: run `git lfs pull`")
-    if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
-        raise StepError(f"{label} is a web page, not a model: download it again")
+        head = file.read(impostors.HEAD_BYTES)
+    if (kind := impostors.identify(head)) in (impostors.LFS_POINTER, impostors.WEB_PAGE):
+        raise StepError(f"{label} is {kind}")
     if not head or (head.startswith(b"PK") and not zipfile.is_zipfile(path)):
         raise StepError(f"{label} is truncated, at {path.stat().st_size:,} bytes: copy or download it again")
 
@@ -114,7 +113,7 @@ def load_into(module: Any, content: Any, label: str, key: str | None) -> None:
     missing = [name for name in missing if _storage(wanted[name]) not in loaded - {0}]  # tied weights are saved once
     if missing or unexpected:
         lists = [
-            f"{what} keys ({len(keys)}): {_few(keys)}"
+            f"{what} keys ({len(keys)}): {words.few(keys, 20)}"
             for what, keys in (("missing", missing), ("unexpected", unexpected))
             if keys
         ]
@@ -197,7 +196,3 @@ def _is_meta(value: Any) -> bool:
 
 def _storage(value: Any) -> int:
     return int(value.data_ptr()) if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value) else 0
-
-
-def _few(names: list[str]) -> str:
-    return ", ".join(names[:20]) + ", ..." * (len(names) > 20)

@@ -10,8 +10,7 @@ import torch
 
 from enginebuild import shapes
 from enginebuild.errors import StepError
-
-MODEL = "model.onnx"
+from enginebuild.filenames import MODEL
 
 Bounds = dict[str, list[int]]
 

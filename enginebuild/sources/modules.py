@@ -14,6 +14,7 @@ import torch
 from enginebuild import usercode
 from enginebuild.core.job import Job
 from enginebuild.errors import StepError
+from enginebuild.filenames import CHECKPOINT
 from enginebuild.sources import checkpoint, programs
 
 
@@ -54,7 +55,7 @@ def _seed() -> None:
 
 def _file(path: str | None, job: Job) -> tuple[Path, str]:
     """Where a source file is, and what to call it."""
-    return (Path(path), path) if path else (job.inputs["file"] / "model.bin", "the fetched file")
+    return (Path(path), path) if path else (job.inputs["file"] / CHECKPOINT, "the fetched file")
 
 
 def _made(description: dict[str, Any], job: Job) -> Any:

@@ -11,13 +11,14 @@ from enginebuild.spec import rules, schema
 from enginebuild.spec.documents import Documents, Placed
 from enginebuild.spec.layers import Layers
 from enginebuild.spec.problems import Problems, suggestion
+from enginebuild.spec.resolved import Model
 from enginebuild.spec.values import Section
 
 MAX_ENGINES = 100_000
 
 _DEFAULT_TARGET = schema.Target(builder="auto")
-_PLAIN_KEYS = ("wrap", "call", "export", "outputs", "graph", "convert", "calibration", "samples", "tolerance")
-_MORE_KEYS = ("compare", "deps", "env", "timeout", "python")
+_PLAIN_KEYS = [key for key in Model._fields if key in schema.Model.model_fields]
+"""Those that a resolved model has as they were written."""
 
 
 def resolve(path: Path) -> dict[str, Any]:
@@ -61,8 +62,8 @@ def _model(name: str, documents: Documents, targets: dict[str, Placed[schema.Tar
     source = layers.source()
     if source is None:
         return None
-    model: dict[str, Any] = {key: _json(layers[key]) for key in (*_PLAIN_KEYS, *_MORE_KEYS)}
-    model |= {"kind": source, "source": _json(layers[source]), "inputs": _json(layers["inputs"]), "builds": {}}
+    model: dict[str, Any] = {key: _json(layers[key]) for key in _PLAIN_KEYS}
+    model |= {"kind": source, "source": _json(layers[source]), "builds": {}}
     if source == "onnx":
         model |= {"wrap": None, "call": {}, "export": {}}
     rules.check_model(model, layers)

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from enginebuild import words
 from enginebuild.errors import UsageError
 from enginebuild.spec.reader import Text
 
@@ -69,10 +70,8 @@ class Problems:
 
     def raise_any(self) -> None:
         lines = [f"{file}:{line}: {message}" for file, line, message in sorted(self._found)]
-        if len(lines) > _SHOWN:
-            lines[_SHOWN:] = [f"and {len(lines) - _SHOWN} more"]
         if lines:
-            raise UsageError("\n".join(lines))
+            raise UsageError(words.lines(lines, _SHOWN))
 
 
 def _describe(error: Any, schema: type[BaseModel]) -> str:

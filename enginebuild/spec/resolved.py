@@ -1,13 +1,40 @@
 """A valid spec with its layers merged. Plain data, so that it can be cached and read without pydantic."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 Json = dict[str, Any]
 Profile = dict[str, list[int]]
+PrecisionName = Literal["fp32", "fp16", "bf16", "int8", "fp8", "int4"]
 
+PRECISIONS = get_args(PrecisionName)
 NEEDS_CALIBRATION = ("int8", "fp8")
 _OLDEST_GPU = {"bf16": 80, "fp8": 89}
+_SPELLINGS = {
+    "float32": "fp32 f32 float",
+    "float16": "fp16 f16 half",
+    "bfloat16": "bf16",
+    "float64": "fp64 f64 double",
+    "int64": "long i64",
+    "int32": "i32",
+    "bool": "boolean",
+    "fp8": "float8 e4m3",
+}
+
+
+def spelt(text: str, choices: Iterable[str]) -> str | None:
+    """The one of these types or precisions that `text` is a usual spelling of."""
+    word = text.strip().lower().removeprefix("torch.").removeprefix("np.")
+    groups = ([name, *others.split()] for name, others in _SPELLINGS.items())
+    synonyms = next((group for group in groups if word in group), [word])
+    return next((choice for choice in choices if choice in synonyms), None)
+
+
+def code_files(*references: str | None) -> list[str]:
+    """The files that `file.py:name` references name."""
+    places = (reference.rpartition(":")[0] for reference in references if reference)
+    return [place for place in places if place.endswith(".py")]
 
 
 def unsupported(precision: str, sm: int) -> str | None:
@@ -63,6 +90,12 @@ class Model(NamedTuple):
     def file(self) -> Json | None:
         """The `url` of its ONNX file, checkpoint or program, which may be a path; and perhaps a `sha256`."""
         return self.source if self.kind == "onnx" else self.source.get("weights") or self.source.get("program")
+
+    @property
+    def patterns(self) -> list[str]:
+        """The paths and globs of `deps`, `samples` and `calibration`."""
+        data = (self.samples or {}, self.calibration or {})
+        return [*self.deps, *(pattern for each in data for pattern in each.get("files", ()))]
 
     @property
     def precisions(self) -> list[str]:

@@ -72,7 +72,7 @@ def _check_profiles(model: Json, build: Json, layers: Layers) -> None:
             layers.complain("profiles", f"the dimension {missing[0]!r} has no range here: {fix}", name)
             continue
         for tensor, shape in shaped.items():
-            low, best, high = shapes.corners(shape, profile)
+            low, best, high = (shapes.evaluate(shape, sizes) for sizes in shapes.corners(profile))
             if not all(0 <= a <= b <= c for a, b, c in zip(low, best, high, strict=True)):
                 message = f"this gives {tensor!r} the shapes {low}, {best}, {high}, which must rise from 0 or more"
                 layers.complain("profiles", message, name)

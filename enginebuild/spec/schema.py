@@ -5,11 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
-from enginebuild.spec.convert import Convert
 from enginebuild.spec.dimensions import Inputs, Outputs, Profiles
-from enginebuild.spec.graph import GraphEdits
-from enginebuild.spec.options import Options
 from enginebuild.spec.reader import resolved
+from enginebuild.spec.resolved import PRECISIONS
+from enginebuild.spec.settings import Convert, GraphEdits, Options
 from enginebuild.spec.sources import Call, Export, File, Hub, Torch
 from enginebuild.spec.values import Duration, Free, Many, Name, Path, Precision, Reference, Section, Short, listed, path
 
@@ -126,7 +125,7 @@ def _named(value: Any) -> Any:
 
 
 def _for_all_precisions(value: Any) -> Any:
-    return dict.fromkeys(("fp32", "fp16", "bf16", "int8", "fp8", "int4"), value)
+    return dict.fromkeys(PRECISIONS, value)
 
 
 class Model(PerTarget):

@@ -21,6 +21,7 @@ from pydantic import (
 from pydantic_core import core_schema
 
 from enginebuild.spec.reader import Text, resolved
+from enginebuild.spec.resolved import PrecisionName, spelt
 from enginebuild.urls import is_url
 
 T = TypeVar("T")
@@ -112,39 +113,19 @@ def _name(value: str) -> str:
     return value
 
 
-_SPELLINGS = {
-    "float32": "fp32 f32 float",
-    "float16": "fp16 f16 half",
-    "bfloat16": "bf16",
-    "float64": "fp64 f64 double",
-    "int64": "long i64",
-    "int32": "i32",
-    "bool": "boolean",
-    "fp8": "float8 e4m3",
-}
-
-
 def _spelt(choices: Any) -> BeforeValidator:
     """Accept any usual spelling of one of a Literal's choices."""
-
-    def choose(value: Any) -> Any:
-        word = str(value).strip().lower().removeprefix("torch.").removeprefix("np.")
-        groups = ([name, *others.split()] for name, others in _SPELLINGS.items())
-        synonyms = next((group for group in groups if word in group), [word])
-        return next((choice for choice in get_args(choices) if choice in synonyms), value)
-
-    return BeforeValidator(choose)
+    return BeforeValidator(lambda value: spelt(str(value), get_args(choices)) or value)
 
 
 def listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-_Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8", "int4"]
 _DType = Literal["float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"]
 _NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
 
-Precision = Annotated[_Precision, _spelt(_Precision)]
+Precision = Annotated[PrecisionName, _spelt(PrecisionName)]
 DType = Annotated[_DType, _spelt(_DType)]
 Name = Annotated[str, AfterValidator(_name)]
 Path = Annotated[str, BeforeValidator(path)]

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+from enginebuild.builders import CLASSIC
 from enginebuild.core.job import Facts, Job
 from enginebuild.gpu import Gpu
 from enginebuild.store.timing import Shelf
 from enginebuild.trt import tactics
-from enginebuild.trt.library import CLASSIC, echo, load
+from enginebuild.trt.library import echo, load
 
 
 def run(job: Job) -> Facts:

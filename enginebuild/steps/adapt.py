@@ -3,6 +3,7 @@
 import dataclasses
 
 from enginebuild.core.job import Facts, Job
+from enginebuild.filenames import MODEL
 from enginebuild.graphs import files, typing
 from enginebuild.surgery import inference, source
 from enginebuild.surgery.families import RULES
@@ -10,7 +11,7 @@ from enginebuild.surgery.sweep import Sweep
 
 
 def run(job: Job) -> Facts:
-    graph = source.load(job.inputs["model"] / files.MODEL, files.MODEL)
+    graph = source.load(job.inputs["model"] / MODEL, MODEL)
     signature, declared = typing.signature(graph), [tensor.shape for tensor in graph.outputs]
     # By operator, not by node: a parser may stop at the first node that it can't import.
     refused = set(job.params["refused"]["operators"])
@@ -20,5 +21,5 @@ def run(job: Job) -> Facts:
     if sweep.applied:
         for tensor, shape in zip(graph.outputs, declared, strict=True):
             tensor.shape = shape
-        files.write(graph, job.out / files.MODEL)
+        files.write(graph, job.out / MODEL)
     return {**signature, "rewrites": sweep.report()}

@@ -6,13 +6,14 @@ from enginebuild.core.job import Facts, Job
 from enginebuild.data import samples
 from enginebuild.data.cases import Arrays
 from enginebuild.errors import StepError
+from enginebuild.filenames import MODEL
 from enginebuild.graphs import cpu, files, typing
-from enginebuild.precision import calibration, nodes, ranges
+from enginebuild.precision import calibration, ranges
 
 
 def run(job: Job) -> Facts:
-    graph = files.read(job.inputs["model"] / files.MODEL)
-    nodes.normalise(graph)
+    graph = files.read(job.inputs["model"] / MODEL)
+    typing.normalise(graph)
     inputs = typing.signature(graph)["inputs"]
 
     def stream() -> Iterator[tuple[str, Arrays]]:

@@ -3,6 +3,7 @@
 from enginebuild import usercode
 from enginebuild.core.job import Facts, Job
 from enginebuild.data import cases
+from enginebuild.filenames import MODEL
 from enginebuild.graphs import cpu, files
 from enginebuild.precision import trial
 
@@ -12,7 +13,7 @@ def run(job: Job) -> Facts:
     if not any(reference.glob("*.case")):
         return {"unchecked": "the source model can't be run on the CPU"}
     compare = usercode.load(job.params["compare"]) if job.params.get("compare") else None
-    graph = files.read(job.inputs["model"] / files.MODEL)
+    graph = files.read(job.inputs["model"] / MODEL)
     try:
         return trial.measure(graph, cases.read(reference), compare, job.scratch).facts()
     except cpu.Unsupported as error:

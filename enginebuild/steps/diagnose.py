@@ -11,12 +11,14 @@ import onnx_graphsurgeon as gs
 
 from enginebuild import __version__
 from enginebuild.core.job import Facts, Job
+from enginebuild.diagnosis import causes, explain, shrink, trtexec
+from enginebuild.diagnosis.attempt import Outcome, attempt
+from enginebuild.diagnosis.scene import Scene
 from enginebuild.errors import StepError
-from enginebuild.graphs import files, typing
+from enginebuild.filenames import MODEL
+from enginebuild.graphs import files, nodes, typing
 from enginebuild.steps import adapt
-from enginebuild.steps.attempt import Outcome, attempt
-from enginebuild.surgery import causes, explain, nodes, shrink, structure, trtexec
-from enginebuild.surgery.scene import Scene
+from enginebuild.surgery import structure
 
 _REQUEST = ("builder", "profiles", "feeds", "options", "capabilities")
 
@@ -38,7 +40,7 @@ class Trials:
         folder = self.job.scratch / "piece"
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        path = files.write(piece, folder / files.MODEL)
+        path = files.write(piece, folder / MODEL)
         return self.of_file(path, typing.signature(piece)["inputs"], f"{len(piece.nodes)} nodes")
 
 
@@ -59,7 +61,7 @@ def run(job: Job) -> Facts:
     piece = shrink.shrink(shrink.Pieces(scene), suspects, lambda piece: fails(trials.of_piece(piece)))
     if job.params.get("randomise"):
         shrink.randomise(piece)
-    path, inputs = files.write(piece, job.out / files.MODEL), typing.signature(piece)["inputs"]
+    path, inputs = files.write(piece, job.out / MODEL), typing.signature(piece)["inputs"]
     last = trials.of_file(path, inputs, "the result")
     if not fails(last):
         job.warn(
@@ -75,7 +77,7 @@ def run(job: Job) -> Facts:
         "nodes": [nodes.describe(node) for node in piece.nodes],
         "of": len(scene.graph.nodes),
         "builds": trials.count,
-        "command": trtexec.command(files.MODEL, inputs, job.params),
+        "command": trtexec.command(MODEL, inputs, job.params),
     }
     for name, text in {"build.log": last.output, "whole.log": whole.output, "README.md": _report(job, facts)}.items():
         (job.out / name).write_text(text, encoding="utf-8")
@@ -84,12 +86,12 @@ def run(job: Job) -> Facts:
 
 def _whole(job: Job, trials: Trials) -> tuple[Path, Outcome]:
     """The graph that `make` would give the builder last, and what becomes of it."""
-    model = job.inputs["model"] / files.MODEL
+    model = job.inputs["model"] / MODEL
     outcome = trials.of_file(model, job.params["inputs"], "the whole graph")
     if outcome.errors:
         refused = {"operators": [error["operator"] for error in outcome.errors]}
         if adapt.run(dataclasses.replace(job, params={"refused": refused}, out=job.scratch))["rewrites"]:
-            model = job.scratch / files.MODEL
+            model = job.scratch / MODEL
             outcome = trials.of_file(model, job.params["inputs"], "the whole graph, adapted")
     if outcome.blameless:
         raise StepError(outcome.failure)
@@ -109,8 +111,7 @@ def _report(job: Job, facts: Facts) -> str:
     weights = "random" if job.params.get("randomise") else "the model's own"
     sections = [
         f"# A graph that {job.params['builder']} fails to build",
-        f"`model.onnx` holds {len(facts['nodes'])} of a model's {facts['of']} nodes. Its weights are "
-        f"{weights}. "
+        f"`model.onnx` holds {len(facts['nodes'])} of a model's {facts['of']} nodes. Its weights are {weights}. "
         "`build.log` is from building it, and `whole.log` from building the whole model.",
         "\n".join(f"- {node}" for node in facts["nodes"]),
         "## Failure",

@@ -4,10 +4,9 @@ from pathlib import Path
 
 from enginebuild.core.job import Facts, Job
 from enginebuild.errors import StepError
+from enginebuild.filenames import ENGINE, MODEL
 from enginebuild.gpu import Gpu
 from enginebuild.trt.build import Refusal, Request, build
-
-MODEL, ENGINE = "model.onnx", "model.engine"
 
 
 def run(job: Job) -> Facts:
@@ -28,7 +27,7 @@ def run(job: Job) -> Facts:
         # Only the words leave this block: the traceback holds the network, and so all the weights.
         said, errors, log = str(refusal), refusal.errors, refusal.log
 
-    from enginebuild.surgery.explain import explain
+    from enginebuild.diagnosis.explain import explain
 
     job.phase("explaining the refusal")
     message = "\n\n".join(filter(None, [explain(model, errors, log, params.get("profiles", [])), said]))

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from enginebuild import shapes
+from enginebuild.builders import CLASSIC
 from enginebuild.core.job import Facts, Job
 from enginebuild.errors import StepError
+from enginebuild.filenames import TRITON_CONFIG
 
 _TYPES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16", "float64": "FP64"}
 _ENUMS = {"kind", "data_type", "format", "priority", "timeout_action"}
@@ -16,7 +18,7 @@ _MAPS = {"parameters", "metric_tags", "cc_model_filenames", "priority_queue_poli
 
 def run(job: Job) -> Facts:
     params = job.params
-    if params["builder"] != "tensorrt":
+    if params["builder"] != CLASSIC:
         job.warn("Triton's TensorRT backend loads classic plans, and this is an RTX one: it needs `builder: tensorrt`")
     batch = params["config"].get("max_batch_size", _max_batch(params))
     if batch and not (isinstance(batch, int) and 0 < batch <= _max_batch(params)):
@@ -29,7 +31,7 @@ def run(job: Job) -> Facts:
         groups = config.get("instance_group", [{"kind": "KIND_GPU"}])
         every = [str(index) for index in range(len(params["profiles"]))]
         config["instance_group"] = [{"profile": every, **g} for g in (groups if isinstance(groups, list) else [groups])]
-    (job.out / "config.pbtxt").write_bytes("".join(f"{line}\n" for line in _message(config)).encode())
+    (job.out / TRITON_CONFIG).write_bytes("".join(f"{line}\n" for line in _message(config)).encode())
     return {}
 
 

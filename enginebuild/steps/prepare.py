@@ -9,15 +9,13 @@ import onnx_graphsurgeon as gs
 
 from enginebuild.core.job import Facts, Job
 from enginebuild.errors import StepError
-from enginebuild.graphs import files, typing
-from enginebuild.surgery import dimensions, edits, ends, inference, nodes, scales, source, structure
+from enginebuild.filenames import BASELINE, MODEL
+from enginebuild.graphs import files, nodes, typing
+from enginebuild.surgery import dimensions, edits, ends, inference, scales, source, structure
 from enginebuild.surgery.families import RULES
 from enginebuild.surgery.findings import Finding, render
 from enginebuild.surgery.rewrite import matches
 from enginebuild.surgery.sweep import Sweep
-
-BASELINE = "baseline.onnx"
-"""The source with only the changes of meaning, when there are any: what the checks then compare against."""
 
 
 def run(job: Job) -> Facts:
@@ -48,13 +46,13 @@ def run(job: Job) -> Facts:
     if spread or _guesses(sweep) > guesses:  # these only showed once other nodes were rewritten
         files.write(graph, job.out / BASELINE)
 
-    files.write(graph, job.out / files.MODEL)
+    files.write(graph, job.out / MODEL)
     return {
         **typing.signature(graph),
         "rewrites": sweep.report(),
         "weights": sum(math.prod(constant.shape) for constant in files.constants(graph)),
         "adaptable": any(matches(graph, [rule for rule in RULES if rule.rewrite.when == "refused"])),
-        "quantised": any(node.op in ("QuantizeLinear", "DequantizeLinear") for node in nodes.every(graph)),
+        "quantised": nodes.is_quantised(graph),
     }
 
 
@@ -68,7 +66,7 @@ def _allowed(names: Sequence[str]) -> set[str]:
 def _edited(job: Job, settings: dict[str, Any], wanted: dict[str, Any]) -> tuple[gs.Graph, bool]:
     """The source after the spec's edits, and whether the source itself can no longer stand for it."""
     given = job.params.get("path")
-    graph = source.load(Path(given) if given else job.inputs["source"] / files.MODEL, given or "the model's file")
+    graph = source.load(Path(given) if given else job.inputs["source"] / MODEL, given or "the model's file")
     structure.check_connected(graph)
     before = {tensor.name for tensor in graph.inputs}
     graph = edits.apply(graph, settings)

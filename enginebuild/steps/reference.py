@@ -10,9 +10,10 @@ from enginebuild.core.job import Facts, Job
 from enginebuild.data import cases, inputs, samples
 from enginebuild.data.cases import Arrays, Case
 from enginebuild.errors import StepError
+from enginebuild.filenames import MODEL
 from enginebuild.graphs import cpu, files
 from enginebuild.precision import emulate
-from enginebuild.precision.nodes import BF16
+from enginebuild.precision.elements import BF16
 
 MAX_SAMPLES = 8
 """Every check of every precision runs each of them."""
@@ -49,12 +50,12 @@ def _runners(job: Job) -> Iterator[tuple[str, Callable[[], Runner]]]:
         # Not fp16: an overflow that is also in the reference would go unnoticed.
         return emulate.runner(files.read(path), job.scratch, rounded=[BF16])
 
-    name = job.params.get("file", files.MODEL)
+    name = job.params.get("file", MODEL)
     source = job.inputs["source"] / name if "source" in job.inputs else Path(job.params["path"])
-    against = "source" if name == files.MODEL else "baseline"
+    against = "source" if name == MODEL else "baseline"
     yield against, lambda: cpu.load(source)
     yield against, lambda: widened(source)
-    yield "prepared", lambda: widened(job.inputs["prepared"] / files.MODEL)
+    yield "prepared", lambda: widened(job.inputs["prepared"] / MODEL)
 
 
 def _record(job: Job, model: Runner, against: str) -> Facts:

@@ -15,10 +15,10 @@ from enginebuild.data import cases, inputs
 from enginebuild.data.cases import Arrays, Case
 from enginebuild.data.measure import Measurements
 from enginebuild.errors import StepError
+from enginebuild.filenames import KERNELS
 from enginebuild.trt.session import Session
 from enginebuild.trt.trial import Elsewhere, Trial, start
 
-KERNELS = "runtime.cache"
 _TIMING_SECONDS = 0.1
 _NOISE = 0.005
 

@@ -5,7 +5,6 @@ Tables merge here. Only TensorRT can merge its timing caches, so another machine
 """
 
 import contextlib
-import json
 import time
 from collections.abc import Collection
 from pathlib import Path
@@ -29,7 +28,7 @@ def pull_timing(store: Store, remote: Remote, gpus: Collection[str]) -> None:
         if "/runtime/" in name and (path.exists() or name.partition("/")[0] not in ours):
             continue
         if store.database.get(seen) != digest and store.digests.of(path) != digest:
-            with contextlib.suppress(Lost, ValueError, TypeError, KeyError, AttributeError):
+            with contextlib.suppress(Lost):
                 _absorb(path, store.need(digest).read_bytes(), digest)
         if not remote.trouble:
             store.database.set(seen, digest)
@@ -74,7 +73,7 @@ def _index(remote: Remote) -> dict[str, str]:
 
 def _absorb(path: Path, data: bytes, digest: str) -> None:
     if path.name in _TABLES:
-        timing.merge_table(path, {k: {"value": e["value"], "at": float(e["at"])} for k, e in json.loads(data).items()})
+        timing.merge_table(path, timing.parse_table(data))
     elif not path.exists():
         files.write(path, data)
     elif path.suffix == ".cache":

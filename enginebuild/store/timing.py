@@ -12,16 +12,19 @@ Writers hold the file's lock and rename into place, so readers need none.
 """
 
 import json
-import os
 import re
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from enginebuild.gpu import Gpu
+from enginebuild.store import files
+
+Table = dict[str, dict[str, Any]]
+"""By name, a `value`, and the seconds since 1970 `at` which it was measured."""
 
 _ENTRIES = 5000
 """A table keeps this many of its newest entries."""
@@ -70,18 +73,15 @@ class Shelf:
         self._put_label()
         _record(self.folder / "latencies.json", {name: latency})
 
-    @contextmanager
-    def locked(self, path: Path) -> Iterator[None]:
+    def locked(self, path: Path) -> AbstractContextManager[int]:
         """Keep other processes from changing one of this shelf's files."""
         self._put_label()
-        with locked(path):
-            yield
+        return _locked(path)
 
     def _put_label(self) -> None:
         path = self.folder / "shelf.json"
         if not path.exists():
-            with locked(path):
-                replace(path, json.dumps(self.label).encode())
+            files.write(path, json.dumps(self.label).encode())
 
 
 def shelves(cache: Path) -> list[Shelf]:
@@ -104,28 +104,20 @@ def record_durations(cache: Path, gpu_identity: str | None, seconds: Mapping[str
         _record(_durations(cache, gpu_identity), {step: round(value, 3) for step, value in seconds.items()})
 
 
-def merge_table(path: Path, entries: Mapping[str, Mapping[str, Any]]) -> None:
-    """Add entries, each {"value": ..., "at": seconds since 1970}, to a table. The newer of two wins."""
-    with locked(path):
+def merge_table(path: Path, entries: Table) -> None:
+    """Add entries to a table. The newer of two wins."""
+    with _locked(path):
         by_age = sorted([*_read(path).items(), *entries.items()], key=lambda item: item[1]["at"])
         newest = sorted(dict(by_age).items(), key=lambda item: item[1]["at"])[-_ENTRIES:]
-        replace(path, json.dumps(dict(newest), sort_keys=True).encode())
+        files.write(path, json.dumps(dict(newest), sort_keys=True).encode())
 
 
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    from filelock import FileLock  # slow to import, and readers don't need it
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock"):
-        yield
-
-
-def replace(path: Path, data: bytes) -> None:
-    """Write a file whole or not at all. The caller holds its lock."""
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_bytes(data)
-    os.replace(partial, path)
+def parse_table(data: bytes) -> Table:
+    """A damaged table counts as empty: all of it can be measured again."""
+    try:
+        return {name: {"value": entry["value"], "at": float(entry["at"])} for name, entry in json.loads(data).items()}
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return {}
 
 
 def incoming(path: Path) -> list[Path]:
@@ -147,13 +139,15 @@ def _record(path: Path, values: Mapping[str, Any]) -> None:
     merge_table(path, {name: {"value": value, "at": now} for name, value in values.items()})
 
 
-def _read(path: Path) -> dict[str, dict[str, Any]]:
-    """A damaged table counts as empty: all of it can be measured again."""
+def _read(path: Path) -> Table:
     try:
-        table = json.loads(path.read_bytes())
-        return {name: {"value": entry["value"], "at": float(entry["at"])} for name, entry in table.items()}
-    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+        return parse_table(path.read_bytes())
+    except OSError:
         return {}
+
+
+def _locked(path: Path) -> AbstractContextManager[int]:
+    return files.first_free([path.with_name(f"{path.name}.lock")])
 
 
 def slug(text: str) -> str:

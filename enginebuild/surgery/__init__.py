@@ -1,1 +1,1 @@
-"""Repair ONNX graphs for TensorRT, and explain the ones that it still refuses."""
+"""Rewrite ONNX graphs, so that TensorRT takes them."""

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from enginebuild.graphs import files
-from enginebuild.surgery import inference, nodes, structure
+from enginebuild.graphs import nodes
+from enginebuild.surgery import inference, structure
 
 END = 2**63 - 1
 """A Slice's end that means 'to the end'."""
@@ -77,7 +77,7 @@ class Builder:
     def cast(self, tensor: gs.Tensor, dtype: Any) -> gs.Tensor:
         if nodes.type_name(tensor) == np.dtype(dtype).name:
             return tensor
-        return self("Cast", tensor, to=files.element_type(dtype))
+        return self("Cast", tensor, to=nodes.element_type(dtype))
 
     def slice(self, tensor: gs.Tensor, axis: int, start: Any, end: Any) -> gs.Tensor:
         """`start` and `end` are numbers, or tensors of shape [1]."""

@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 
 from enginebuild import shapes
 from enginebuild.errors import StepError
-from enginebuild.surgery import nodes
+from enginebuild.graphs import nodes
 from enginebuild.surgery.findings import Finding
 
 Renames = dict[str, shapes.Dim]
@@ -118,8 +118,7 @@ def shared_by_mistake(graph: gs.Graph, wanted: Mapping[str, Any]) -> Iterator[Fi
             yield Finding(
                 node,
                 f"The file gives {len(owners)} inputs the dimension {name!r}, so the engine would take only "
-                "equal "
-                "sizes there, yet this node joins them end to end.",
+                "equal sizes there, yet this node joins them end to end.",
                 f"If they can differ, give each a name of its own, and range those in `profiles`:\n  inputs:{lines}",
             )
 

@@ -9,7 +9,8 @@ import onnx_graphsurgeon as gs
 
 from enginebuild import usercode
 from enginebuild.errors import StepError
-from enginebuild.surgery import nodes, structure
+from enginebuild.graphs import nodes
+from enginebuild.surgery import structure
 
 
 def apply(graph: gs.Graph, edits: Mapping[str, Any]) -> gs.Graph:

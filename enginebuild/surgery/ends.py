@@ -7,8 +7,8 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from enginebuild.errors import StepError
-from enginebuild.graphs import files
-from enginebuild.surgery import nodes, structure
+from enginebuild.graphs import nodes
+from enginebuild.surgery import structure
 from enginebuild.surgery.rewrite import Rewrite
 
 PASSTHROUGH = Rewrite("passthrough", "an output that is also an input, or listed twice, gets a name of its own")
@@ -72,7 +72,7 @@ def spread(graph: gs.Graph, warn: Callable[[str], None]) -> list[Rewrite]:
 
 def keep_type(graph: gs.Graph, index: int, dtype: np.dtype[np.generic]) -> None:
     """Cast an output back to the type that it was declared with."""
-    _behind(graph, index, structure.Names.of(graph), "Cast", dtype, to=files.element_type(dtype))
+    _behind(graph, index, structure.Names.of(graph), "Cast", dtype, to=nodes.element_type(dtype))
 
 
 def _behind(graph: gs.Graph, index: int, names: structure.Names, op: str, dtype: object, **attrs: int) -> None:

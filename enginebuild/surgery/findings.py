@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from enginebuild.surgery import nodes
-
-_NAMED = 3
+from enginebuild import words
+from enginebuild.graphs import nodes
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ def render(findings: Iterable[Finding]) -> str:
         group = groups.setdefault((finding.cause, finding.advice), {})
         if finding.node is not None:
             group[finding.node.name] = finding.node
-    return "\n\n".join(_paragraph(list(found.values()), *words) for words, found in groups.items())
+    return "\n\n".join(_paragraph(list(found.values()), *told) for told, found in groups.items())
 
 
 def _paragraph(found: list[gs.Node], cause: str, advice: str) -> str:
@@ -33,6 +32,5 @@ def _paragraph(found: list[gs.Node], cause: str, advice: str) -> str:
         return f"{cause}\n{advice}"
     lines = [cause]
     if others := [repr(node.name) for node in found[1:]]:
-        more = f" and {len(others) - _NAMED} more" if len(others) > _NAMED else ""
-        lines.append(f"The same goes for {', '.join(others[:_NAMED])}{more}.")
+        lines.append(f"The same goes for {words.few(others)}.")
     return f"{nodes.describe(found[0])}:\n" + textwrap.indent("\n".join([*lines, advice]), "  ")

@@ -13,13 +13,14 @@ import onnx_graphsurgeon as gs
 from onnx import helper
 from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 
-from enginebuild.surgery import inference, nodes
+from enginebuild.graphs import nodes
+from enginebuild.surgery import inference
 
 _GROWTH = 1 << 18
 """The bytes by which one fold may grow the file."""
 
 # TensorRT reads precision from Q/DQ nodes, and a random value must stay random.
-_NEVER = {"QuantizeLinear", "DequantizeLinear", "Dropout", "Bernoulli", "Multinomial"}
+_NEVER = {*nodes.QDQ, "Dropout", "Bernoulli", "Multinomial"}
 
 # These are most of all folds. They need no session, copy nothing that they don't have to, and take bfloat16.
 _IN_NUMPY = {"Add", "Cast", "Concat", "ConstantOfShape", "Equal", "Expand", "Gather", "Mul", "Reshape"}

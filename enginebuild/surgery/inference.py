@@ -13,8 +13,8 @@ import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 
-from enginebuild.graphs import files
-from enginebuild.surgery import nodes, symbols
+from enginebuild.graphs import nodes
+from enginebuild.surgery import symbols
 
 _SMALL = 64
 """Constants that decide a shape (axes, pads, scales) have at most this many elements."""
@@ -52,7 +52,7 @@ def infer(node: gs.Node, opset: int, known: symbols.Known) -> str | None:
 
 
 def type_proto(tensor: gs.Tensor) -> onnx.TypeProto:
-    proto = helper.make_tensor_type_proto(files.element_type(tensor.dtype), tensor.shape)
+    proto = helper.make_tensor_type_proto(nodes.element_type(tensor.dtype), tensor.shape)
     return helper.make_sequence_type_proto(proto) if nodes.is_sequence(tensor) else proto
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import onnx_graphsurgeon as gs
 
-from enginebuild.surgery import nodes
+from enginebuild.graphs import nodes
 from enginebuild.surgery.builder import Builder
 
 Apply = Callable[[gs.Node, Builder], gs.Tensor | Sequence[gs.Tensor | None]]

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from enginebuild.errors import StepError
-from enginebuild.surgery import nodes
+from enginebuild.graphs import nodes
 from enginebuild.surgery.findings import Finding, render
 
 _AGAIN = "Quantise the model again, or start from the float model and ask for `precisions: [int8]`."
@@ -14,7 +14,7 @@ _AGAIN = "Quantise the model again, or start from the float model and ask for `p
 
 def check(node: gs.Node) -> None:
     """Raise if this is a Q or DQ node with unusable parameters."""
-    if nodes.kind(node) in ("QuantizeLinear", "DequantizeLinear"):
+    if nodes.kind(node) in nodes.QDQ:
         finding = _values(node) or _zero_point(node) or _count(node)
         if finding:
             raise StepError(render([finding]))

@@ -8,16 +8,14 @@ import onnx.inliner
 import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
+from enginebuild import impostors
 from enginebuild.errors import StepError
-from enginebuild.graphs import files
-from enginebuild.surgery import nodes, structure
+from enginebuild.graphs import files, nodes
+from enginebuild.surgery import structure
 
-_IMPOSTORS = {
-    b"version https://git-lfs": "a Git LFS pointer, not the model: run `git lfs pull`",
-    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint, not ONNX: load that with `torch:`",
-    b"\x80\x02": "a pickle, such as a PyTorch checkpoint, not ONNX: load that with `torch:`",
-    b"ftrt": "a TensorRT engine, not ONNX: name the file that it was built from",
-    b"<": "a web page, not ONNX: download the raw file again",
+_INSTEAD = {
+    **dict.fromkeys([impostors.ZIP, impostors.PICKLE], ", not ONNX: load that with `torch:`"),
+    impostors.ENGINE: ", not ONNX: name the file that it was built from",
 }
 
 
@@ -46,10 +44,9 @@ def _parse(path: Path, shown: str) -> tuple[onnx.ModelProto, dict[str, Any]]:
     if not path.is_file():
         raise StepError(f"{shown} {'is a folder: name the ONNX file in it' if path.is_dir() else 'does not exist'}")
     with path.open("rb") as file:
-        head = file.read(64)
-    for magic, verdict in _IMPOSTORS.items():
-        if head.lstrip().startswith(magic):
-            raise StepError(f"{shown} is {verdict}")
+        head = file.read(impostors.HEAD_BYTES)
+    if (kind := impostors.identify(head)) and kind != impostors.ONNX:
+        raise StepError(f"{shown} is {kind}{_INSTEAD.get(kind, '')}")
     try:
         model, weights = files.parse(path)
     except (DecodeError, ValueError):

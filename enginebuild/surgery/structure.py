@@ -10,7 +10,7 @@ from typing import Any
 import onnx_graphsurgeon as gs
 
 from enginebuild.errors import StepError
-from enginebuild.surgery import nodes
+from enginebuild.graphs import nodes
 
 
 class Names:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from enginebuild.surgery import folding, inference, nodes, structure, symbols
+from enginebuild.graphs import nodes
+from enginebuild.surgery import folding, inference, structure, symbols
 from enginebuild.surgery.builder import Builder
 from enginebuild.surgery.rewrite import Rewrite, Rule, matches
 

@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from enginebuild import shapes
-from enginebuild.surgery import nodes
+from enginebuild.graphs import nodes
 
 Dim = int | str | None
 Known = dict[str, nodes.Array]

@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from enginebuild.builders import CLASSIC, RTX
 from enginebuild.errors import StepError, Unavailable
 from enginebuild.gpu import Gpu
+from enginebuild.shapes import Profile
 from enginebuild.store.timing import Shelf
 from enginebuild.trt import options, output, profiles, tactics
-from enginebuild.trt.library import CLASSIC, RTX, Library, Log, echo, load
-from enginebuild.trt.profiles import Profile, Signature
+from enginebuild.trt.library import Library, Log, echo, load
+from enginebuild.trt.profiles import Signature
 
 Say = Callable[[str], None]
 

@@ -7,16 +7,11 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
+from enginebuild import impostors
+from enginebuild.builders import CLASSIC, RTX
 from enginebuild.trt.errors import NotAnEngine
-from enginebuild.trt.library import CLASSIC, RTX
 
 _LAYOUT = struct.Struct("<4s12xQ4B")
-_OTHERS = {
-    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
-    b"\x80": "a pickle, such as a PyTorch checkpoint",
-    b"\x08": "an ONNX model, it seems: build it with `enginebuild make`",
-    b"version https://git-lfs": "a Git LFS pointer: run `git lfs pull`",
-}
 
 
 @dataclass(frozen=True)
@@ -29,12 +24,12 @@ def read(path: Path) -> Header:
     """Who built the engine in `path`. Raises NotAnEngine for what is plainly not a whole engine."""
     try:
         with path.open("rb") as file:
-            start, size = file.read(_LAYOUT.size), path.stat().st_size
+            start, size = file.read(impostors.HEAD_BYTES), path.stat().st_size
     except OSError as error:
         raise NotAnEngine(f"can't read {path}: {error.strerror}") from None
     if start[1:4] != b"trt" or len(start) < _LAYOUT.size:
         raise NotAnEngine(f"{path} is not a TensorRT engine: it is {_kind(start)}")
-    magic, whole, *numbers = _LAYOUT.unpack(start)
+    magic, whole, *numbers = _LAYOUT.unpack_from(start)
     if magic == b"ptrt":  # before TensorRT 8.6, which put no version here
         return Header(CLASSIC, None)
     builder = RTX if magic == b"vtrt" and numbers[0] < 8 else CLASSIC
@@ -48,4 +43,7 @@ def _kind(start: bytes) -> str:
         return "empty"
     if start[4:6] == b'{"':
         return "wrapped in another tool's JSON header, as Ultralytics' exports are"
-    return next((kind for mark, kind in _OTHERS.items() if start.startswith(mark)), "damaged, or something else")
+    kind = impostors.identify(start)
+    if kind == impostors.ONNX:
+        return f"{kind}: build it with `enginebuild make`"
+    return kind if kind and kind != impostors.ENGINE else "damaged, or something else"

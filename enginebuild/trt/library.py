@@ -15,10 +15,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from enginebuild.builders import EXTRAS
 from enginebuild.errors import StepError, Unavailable
-
-CLASSIC, RTX = "tensorrt", "tensorrt-rtx"
-EXTRAS = {CLASSIC: "tensorrt", RTX: "rtx"}
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from enginebuild.store import files
 from enginebuild.trt.errors import InputError
 from enginebuild.trt.memory import Tensors, as_array, is_tensor
 from enginebuild.trt.plan import Plan, Range, Tensor
@@ -61,10 +62,7 @@ class Engine:
     def save_cache(self, path: str | os.PathLike[str] | None = None) -> None:
         """Keep the kernels that RTX has compiled so far, by default where `load_engine` looks for them."""
         if (kernels := self._session.kernels()) is not None:
-            target = Path(path or f"{self._plan.path}.cache")
-            partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
-            partial.write_bytes(kernels)
-            partial.replace(target)
+            files.write(Path(path or f"{self._plan.path}.cache"), kernels)
 
     def close(self) -> None:
         """Free the GPU's memory now, rather than when the engine is collected."""

@@ -7,7 +7,8 @@ itself: three times the model's size. RTX can stream it instead. Classic TensorR
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from enginebuild.trt.library import RTX, Library
+from enginebuild.builders import RTX
+from enginebuild.trt.library import Library
 
 
 def write(library: Library, builder: Any, network: Any, config: Any, path: Path) -> bool:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from enginebuild.builders import RTX
 from enginebuild.errors import Unavailable
 from enginebuild.trt import header
 from enginebuild.trt.cuda import Device
 from enginebuild.trt.errors import InputError, LoadError
-from enginebuild.trt.library import RTX, Log, dtype_name, load
+from enginebuild.trt.library import Log, dtype_name, load
 
 Shape = tuple[int, ...]
 

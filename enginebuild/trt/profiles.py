@@ -5,23 +5,12 @@ from typing import Any
 
 from enginebuild import shapes
 from enginebuild.errors import StepError
+from enginebuild.shapes import Profile
 from enginebuild.trt.library import dtype_name
 
-Profile = Mapping[str, Sequence[int]]
-"""The min, opt and max of each base name."""
 Shapes = Mapping[str, Sequence[shapes.Dim]]
 """Dimension expressions, by input."""
 Signature = dict[str, list[dict[str, Any]]]
-
-
-def bounds(dims: Sequence[shapes.Dim], profile: Profile) -> list[list[int]]:
-    """The least, usual and greatest `dims`. A name that is subtracted gives the least at its max."""
-
-    def at(dim: shapes.Dim, corner: int) -> int:
-        sizes = {n: profile[n][corner if factor > 0 else 2 - corner] for n, factor in shapes.terms(dim) if n}
-        return shapes.evaluate([dim], sizes)[0]
-
-    return [[at(dim, corner) for dim in dims] for corner in range(3)]
 
 
 def add(builder: Any, config: Any, network: Any, profiles: Sequence[Profile], dims: Shapes, values: Shapes) -> None:
@@ -33,10 +22,10 @@ def add(builder: Any, config: Any, network: Any, profiles: Sequence[Profile], di
         for tensor in varying:
             try:
                 if not tensor.is_shape_tensor:
-                    low, usual, high = bounds(dims[tensor.name], ranges)
+                    low, usual, high = shapes.bounds(dims[tensor.name], ranges)
                     profile.set_shape(tensor.name, [max(0, size) for size in low], usual, high)
                 elif tensor.name in values:
-                    low, usual, high = bounds(values[tensor.name], ranges)
+                    low, usual, high = shapes.bounds(values[tensor.name], ranges)
                     profile.set_shape_input(tensor.name, low, usual, high)
             except (ValueError, RuntimeError) as error:
                 raise StepError(f"TensorRT refused the range {low} to {high} of {tensor.name!r}: {error}") from None

@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+from enginebuild.builders import RTX
 from enginebuild.errors import StepError
 from enginebuild.trt.errors import InputError, LoadError
-from enginebuild.trt.library import RTX
 from enginebuild.trt.memory import Arrays, Memory, as_array, numpy_type
 from enginebuild.trt.plan import Plan, Shape, Tensor
 

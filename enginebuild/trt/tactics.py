@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from enginebuild.builders import CLASSIC
 from enginebuild.errors import StepError
-from enginebuild.store import timing
-from enginebuild.trt.library import CLASSIC, Library, load
+from enginebuild.store import files, timing
+from enginebuild.trt.library import Library, load
 
 Say = Callable[[str], None]
 
@@ -93,7 +94,7 @@ def _take_in(config: Any, timings: Any, path: Path, warn: Say) -> None:
     for other in timing.incoming(path):
         theirs = config.create_timing_cache(other.read_bytes())
         if theirs is not None and timings.combine(theirs, ignore_mismatch=False):
-            timing.replace(path, timings.serialize())
+            files.write(path, timings.serialize())
         else:
             warn("the remote's timing cache could not be merged, and is not used")
         other.unlink()
@@ -104,4 +105,4 @@ def _merge(config: Any, timings: Any, path: Path, warn: Say) -> None:
         stored = config.create_timing_cache(path.read_bytes())
         if stored is None or not timings.combine(stored, ignore_mismatch=False):
             warn(f"the stored timing cache could not be merged, and is now {timing.set_aside(path)}")
-    timing.replace(path, timings.serialize())
+    files.write(path, timings.serialize())

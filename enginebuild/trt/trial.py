@@ -7,19 +7,20 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from enginebuild import shapes
+from enginebuild.builders import RTX
 from enginebuild.core.job import Job
 from enginebuild.data import cases, inputs
 from enginebuild.data.cases import Arrays
 from enginebuild.errors import StepError
+from enginebuild.filenames import ENGINE
 from enginebuild.gpu import Gpu
-from enginebuild.store import timing
+from enginebuild.store import files, timing
 from enginebuild.trt import latency
 from enginebuild.trt.errors import InputError, LoadError, NotAnEngine
-from enginebuild.trt.library import RTX, echo, load
+from enginebuild.trt.library import echo, load
 from enginebuild.trt.plan import Plan
 from enginebuild.trt.session import Session, Specialise
-
-ENGINE = "model.engine"
 
 
 class Elsewhere(Exception):
@@ -77,7 +78,7 @@ class Trial:
 
     def seeded(self, profile: int, corner: int) -> tuple[dict[str, int], Arrays]:
         """The sizes at a profile's min (0), opt (1) or max (2), and seeded inputs of those sizes."""
-        sizes = {name: bounds[corner] for name, bounds in self.profiles[profile].items()}
+        sizes = shapes.corners(self.profiles[profile])[corner]
         return sizes, inputs.make(self.job.params["inputs"], sizes, self.job.params.get("feeds", {}))
 
     def latency(self, session: Session, seconds: float) -> dict[str, Any]:
@@ -99,7 +100,7 @@ class Trial:
         if self._shelf and self.kernels:
             path = self._shelf.runtime(self._family)
             with self._shelf.locked(path):
-                timing.replace(path, self.kernels)
+                files.write(path, self.kernels)
 
     @property
     def _family(self) -> str:

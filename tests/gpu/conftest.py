@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 
 from enginebuild import gpu
-from enginebuild.trt.library import CLASSIC, RTX
+from enginebuild.builders import CLASSIC, RTX
 from tests.trt.graphs import Built
 from tests.trt.machines import faked
 

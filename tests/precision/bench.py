@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper, parser
 
+from enginebuild.filenames import MODEL
 from enginebuild.graphs import files, typing
 from enginebuild.steps import calibrate, check, convert, engine, mend, reference
 from tests.jobs import job
@@ -47,8 +48,8 @@ class Bench:
     def __init__(self, tmp_path, source, samples=None, feeds=None):
         self.tmp, self.warnings, self.feeds = tmp_path, [], feeds or {}
         self.source = self.result = job(tmp_path, {}).out
-        onnx.save(source, self.source / files.MODEL)
-        self.signature = typing.signature(files.read(self.source / files.MODEL))
+        onnx.save(source, self.source / MODEL)
+        self.signature = typing.signature(files.read(self.source / MODEL))
         if samples is None:
             first = self.signature["inputs"][0]
             shape = [16 if dim == "batch" else dim for dim in first["shape"]]
@@ -73,7 +74,7 @@ class Bench:
             "samples": self.samples and self.data(),
             "with_samples": True,
             "feeds": self.feeds,
-            "path": str(self.source / files.MODEL),
+            "path": str(self.source / MODEL),
         }
         return self.step(reference, {**defaults, **params}, prepared=self.source)
 
@@ -81,13 +82,13 @@ class Bench:
         return self.step(calibrate, {"data": self.data(), **params}, model=self.source)[0]
 
     def inputs(self, precision):
-        own = any(node.op_type == "DequantizeLinear" for node in onnx.load(self.source / files.MODEL).graph.node)
+        own = any(node.op_type == "DequantizeLinear" for node in onnx.load(self.source / MODEL).graph.node)
         return {"model": self.source} | ({"ranges": self.calibrate()} if precision[-1] == "8" and not own else {})
 
     def convert(self, precision, **settings):
         params = {"precision": precision, "convert": settings}
         self.result, facts = self.step(convert, params, **self.inputs(precision))
-        onnx.checker.check_model(self.result / files.MODEL, full_check=True)
+        onnx.checker.check_model(self.result / MODEL, full_check=True)
         return facts
 
     def mend(self, precision, tolerance=None, **params):
@@ -110,7 +111,7 @@ class Bench:
 
     @property
     def bytes(self):
-        return (self.result / files.MODEL).read_bytes()
+        return (self.result / MODEL).read_bytes()
 
     def nodes(self, op):
-        return [node for node in every_node(onnx.load(self.result / files.MODEL).graph) if node.op_type == op]
+        return [node for node in every_node(onnx.load(self.result / MODEL).graph) if node.op_type == op]

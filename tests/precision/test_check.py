@@ -7,6 +7,7 @@ from onnx.reference import ReferenceEvaluator
 
 from enginebuild.data import cases
 from enginebuild.errors import StepError
+from enginebuild.filenames import MODEL
 from enginebuild.graphs import files
 from enginebuild.precision import emulate
 from enginebuild.steps import reference
@@ -84,7 +85,7 @@ def test_samples_are_used_as_they_are_and_resized(tmp_path):
 
 def test_the_prepared_graph_stands_in_for_a_source_that_cannot_run(tmp_path):
     plugin = Bench(tmp_path, model("(float[batch, 64] x) => (float[batch, 64] y) { y = acme.Thing(x) }"))
-    facts = Bench(tmp_path, mlp()).reference(path=str(plugin.source / files.MODEL))[1]
+    facts = Bench(tmp_path, mlp()).reference(path=str(plugin.source / MODEL))[1]
     assert facts == {"inputs": "random", "against": "prepared", "cases": 2}
 
 

@@ -4,7 +4,8 @@ import onnx
 import pytest
 
 from enginebuild.errors import StepError
-from enginebuild.graphs import files
+from enginebuild.filenames import MODEL
+from enginebuild.graphs import files, nodes
 from tests.precision.bench import TOLERANCE, Bench, mlp, model, rand
 
 LOW = ["fp16", "bf16", "int8", "fp8", "int4"]
@@ -93,7 +94,7 @@ def test_weights_in_a_side_file(tmp_path, monkeypatch, precision):
     bench.convert(precision)
     inline = bench.error()
     monkeypatch.setattr(files, "INLINE_BYTES", 0)
-    files.write(files.read(bench.source / files.MODEL), bench.source / files.MODEL)
+    files.write(files.read(bench.source / MODEL), bench.source / MODEL)
     bench.convert(precision)
     assert list(bench.result.glob("*.data"))
     assert bench.error() == pytest.approx(inline, rel=0.01)
@@ -119,7 +120,7 @@ def test_keep_fp32_by_name_and_by_operator(tmp_path, precision):
     facts = bench.convert(precision, keep_fp32=["h[0]", "LeakyRelu"])
     assert sorted(facts["kept"]) == ["a1", "a2", "a3", "a4", "h0"]
     assert facts["share"] == 0.75
-    assert files.read(bench.result / files.MODEL).tensors()["w0"].dtype == np.float32
+    assert files.read(bench.result / MODEL).tensors()["w0"].dtype == np.float32
     assert not bench.warnings
 
 
@@ -153,7 +154,7 @@ def test_io_that_matches_nothing(tmp_path):
 def test_a_plugin_keeps_its_types(tmp_path):
     bench = Bench(tmp_path, model(ENDS + "{ h = MatMul(x, w) p = acme.Thing(h) y = Relu(p) }", w=W))
     assert bench.convert("fp16")["share"] == 1
-    [plugin] = [node for node in files.read(bench.result / files.MODEL).nodes if node.op == "Thing"]
+    [plugin] = [node for node in files.read(bench.result / MODEL).nodes if node.op == "Thing"]
     assert plugin.inputs[0].dtype == np.float32
 
 
@@ -171,10 +172,10 @@ def test_a_source_that_is_already_16_bit(tmp_path, precision, name, dtype):
 def test_quantised_layers_never_sum_in_fp16(tmp_path, precision):
     bench = Bench(tmp_path, mlp())
     bench.convert(precision)
-    graph = files.read(bench.result / files.MODEL)
+    graph = files.read(bench.result / MODEL)
     for layer in (node for node in graph.nodes if node.op == "MatMul"):
         assert [layer.i(0).op, layer.i(1).op] == ["DequantizeLinear"] * 2
-        assert files.element_type(layer.outputs[0].dtype) != onnx.TensorProto.FLOAT16
+        assert nodes.element_type(layer.outputs[0].dtype) != onnx.TensorProto.FLOAT16
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
@@ -197,7 +198,7 @@ def trained():
 def test_trained_scales_are_kept(tmp_path, precision):
     bench = Bench(tmp_path, trained())
     facts = bench.convert(precision)
-    tensors = files.read(bench.result / files.MODEL).tensors()
+    tensors = files.read(bench.result / MODEL).tensors()
     assert (tensors["s"].values, tensors["t"].values) == (np.float32(0.0312345), np.float32(0.0041234))
     assert len(bench.nodes("QuantizeLinear")) == 2
     assert facts["share"] == (precision == "int8")

@@ -11,6 +11,7 @@ import pytest
 
 from enginebuild import shapes
 from enginebuild.errors import StepError
+from enginebuild.filenames import BASELINE
 from enginebuild.steps import adapt, engine, prepare
 from tests.jobs import job
 
@@ -55,7 +56,7 @@ class Prepared:
         params = {"path": str(self.source), "graph": {"allow": list(allow)}, **params}
         step = job(tmp_path, params, warn=self.warnings.append)
         self.facts, self.folder = prepare.run(step), step.out
-        self.baseline = step.out / prepare.BASELINE
+        self.baseline = step.out / BASELINE
         self.rewrites = {rewrite["name"] for rewrite in self.facts["rewrites"]}
         self.names = shapes.names(dim for entry in self.facts["inputs"] for dim in entry["shape"])
 

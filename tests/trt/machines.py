@@ -5,6 +5,7 @@ import gc
 
 import pytest
 
+from enginebuild.builders import CLASSIC, RTX
 from enginebuild.trt import library
 from tests.trt import fake
 from tests.trt.graphs import Built
@@ -15,14 +16,14 @@ def faked(monkeypatch, tmp_path):
     """Build a graph on the fake machine: one L4, and classic TensorRT."""
     fake.install(monkeypatch)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.delitem(library.LOADED, library.CLASSIC, raising=False)
-    yield functools.partial(Built, tmp_path, library.CLASSIC)
+    monkeypatch.delitem(library.LOADED, CLASSIC, raising=False)
+    yield functools.partial(Built, tmp_path, CLASSIC)
     gc.collect(1)
-    library.LOADED.pop(library.CLASSIC, None)
+    library.LOADED.pop(CLASSIC, None)
 
 
 @pytest.fixture
 def rtx(tmp_path):
     """Build a graph with the real TensorRT-RTX, which needs no GPU."""
     pytest.importorskip("tensorrt_rtx")
-    return functools.partial(Built, tmp_path, library.RTX)
+    return functools.partial(Built, tmp_path, RTX)

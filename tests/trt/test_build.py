@@ -5,9 +5,10 @@ from importlib.util import find_spec
 import onnx
 import pytest
 
-from enginebuild import gpu
+from enginebuild import gpu, shapes
+from enginebuild.builders import CLASSIC, RTX
 from enginebuild.errors import StepError
-from enginebuild.trt import header, library, profiles
+from enginebuild.trt import header, library
 from enginebuild.trt.build import Refusal, Request, build
 from tests.project import linux_only
 from tests.trt import graphs
@@ -21,7 +22,7 @@ without_gpu = pytest.mark.skipif(bool(gpu.visible()), reason="this machine has a
 
 def test_an_engine_is_a_plain_plan_and_its_signature_is_the_engines(rtx):
     built = rtx("(double[batch,4] x) => (double[batch,4] y) { y = Relu(x) }", TWO)
-    assert header.read(built.path) == header.Header(library.RTX, library.load(library.RTX).version)
+    assert header.read(built.path) == header.Header(RTX, library.load(RTX).version)
     assert built.facts == {
         "inputs": [{"name": "x", "dtype": "float32", "shape": ["batch", 4]}],
         "outputs": [{"name": "y", "dtype": "float32", "shape": [-1, 4]}],
@@ -59,7 +60,7 @@ def test_an_engine_for_an_unlisted_local_gpu_is_never_handed_over_unless_it_load
     inputs = [{"name": "x", "shape": [2, 4]}, {"name": "gain", "shape": []}]
     hopper = gpu.Gpu("GPU-0", "NVIDIA H100", 90, 1, 80, "580", "13.0")
     with pytest.raises(StepError):
-        build(tmp_path / "m.onnx", Request(library.RTX, inputs, capabilities="local", gpu=hopper), tmp_path / "e")
+        build(tmp_path / "m.onnx", Request(RTX, inputs, capabilities="local", gpu=hopper), tmp_path / "e")
     assert not (tmp_path / "e").exists()
 
 
@@ -69,13 +70,13 @@ def test_a_disk_that_fills_under_the_builder_is_not_blamed_on_the_graph(rtx, tmp
     (tmp_path / "e").symlink_to("/dev/full")
     inputs = [{"name": "x", "shape": [2, 4]}, {"name": "gain", "shape": []}]
     with pytest.raises(OSError, match="No space"):
-        build(tmp_path / "m.onnx", Request(library.RTX, inputs, capabilities=[89]), tmp_path / "e")
+        build(tmp_path / "m.onnx", Request(RTX, inputs, capabilities=[89]), tmp_path / "e")
 
 
 def test_a_refusal_is_structured(rtx, tmp_path):
     onnx.save(model(UNKNOWN), tmp_path / "m.onnx")
     with pytest.raises(Refusal) as caught:
-        build(tmp_path / "m.onnx", Request(library.RTX, []), tmp_path / "e")
+        build(tmp_path / "m.onnx", Request(RTX, []), tmp_path / "e")
     [error] = caught.value.errors
     assert (error["node"], error["operator"]) == ("Mystery_y", "Mystery")
     assert all(text in str(caught.value) for text in [error["description"], *caught.value.log])
@@ -114,7 +115,7 @@ def test_none_from_the_builder_is_explained_and_leaves_nothing_for_the_next_buil
     ids=["profile", "uint8", "passthrough"],
 )
 def test_a_broken_engine_is_an_error(rtx, text, ranges, fault):
-    if text == UINT8 and library.load(library.RTX).version.startswith("1.4."):
+    if text == UINT8 and library.load(RTX).version.startswith("1.4."):
         fault = "returned no engine"
     with pytest.raises(StepError, match=fault):
         rtx(text, [ranges])
@@ -128,11 +129,11 @@ def test_a_shape_tensor_needs_a_range_for_its_values(rtx):
 
 def test_a_subtracted_name_gives_the_least_size_at_its_max():
     ranges = {"total": [8, 12, 16], "new": [1, 2, 4]}
-    assert profiles.bounds(["total-new", "2*new", 3], ranges) == [[4, 2, 3], [10, 4, 3], [15, 8, 3]]
+    assert shapes.bounds(["total-new", "2*new", 3], ranges) == [[4, 2, 3], [10, 4, 3], [15, 8, 3]]
 
 
 def test_a_missing_builder_gets_the_install_command():
     if find_spec("tensorrt"):
         pytest.skip("tensorrt is installed")
     with pytest.raises(StepError, match=r"pip install 'enginebuild\[tensorrt\]'"):
-        library.load(library.CLASSIC)
+        library.load(CLASSIC)

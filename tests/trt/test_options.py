@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 
+from enginebuild.builders import RTX
 from enginebuild.errors import StepError
-from enginebuild.spec.options import Options
+from enginebuild.spec.settings import Options
 from enginebuild.trt import library, options
 from tests.trt.graphs import LINEAR
 
@@ -14,7 +15,7 @@ from tests.trt.graphs import LINEAR
 @pytest.fixture
 def configure():
     trt = pytest.importorskip("tensorrt_rtx")
-    rtx = library.load(library.RTX)
+    rtx = library.load(RTX)
     builder = trt.Builder(rtx.logger)
 
     def apply(**spec):

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from enginebuild.surgery import nodes
+from enginebuild.graphs import nodes
 from enginebuild.surgery.builder import END, Builder
 from enginebuild.surgery.families.fusions import FUSIONS, contrib, plus
 
@@ -113,11 +113,8 @@ def rotary(node: gs.Node, build: Builder) -> gs.Tensor:
         build("Unsqueeze", build("Gather", build.slice(cache, 1, 0, half), positions), axes=[2 if flat else 1])
         for cache in caches
     )
-    pairs = (
-        np.arange(2 * half).reshape(half, 2).T
-        if node.attrs.get("interleaved")
-        else np.arange(2 * half).reshape(2, half)
-    )
+    places = np.arange(2 * half)
+    pairs = places.reshape(half, 2).T if node.attrs.get("interleaved") else places.reshape(2, half)
     real, imaginary = (build("Gather", x, index.tolist(), axis=3) for index in pairs)
     turned = (
         build("Sub", build("Mul", real, cos), build("Mul", imaginary, sin)),

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_graphsurgeon as gs
 
-from enginebuild.surgery import nodes
+from enginebuild.graphs import nodes
 from enginebuild.surgery.builder import END, Builder
 from enginebuild.surgery.rewrite import Rewrite
 

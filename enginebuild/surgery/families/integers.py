@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from enginebuild.surgery import nodes
+from enginebuild.graphs import nodes
 from enginebuild.surgery.builder import Builder
 from enginebuild.surgery.families import uint8
 from enginebuild.surgery.families.fusions import contrib, plus

@@ -3,7 +3,8 @@
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from enginebuild.surgery import nodes, structure
+from enginebuild.graphs import nodes
+from enginebuild.surgery import structure
 from enginebuild.surgery.builder import Builder
 from enginebuild.surgery.families.sequences import SEQUENCES, construct, items, stack
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from enginebuild.surgery import nodes
+from enginebuild.graphs import nodes
 from enginebuild.surgery.builder import Builder
 from enginebuild.surgery.families.loops import stays_true
 from enginebuild.surgery.rewrite import Rewrite

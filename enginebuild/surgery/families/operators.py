@@ -7,7 +7,8 @@ import onnx.inliner
 import onnx_graphsurgeon as gs
 
 from enginebuild.errors import StepError
-from enginebuild.surgery import folding, nodes, structure
+from enginebuild.graphs import nodes
+from enginebuild.surgery import folding, structure
 from enginebuild.surgery.builder import Builder
 from enginebuild.surgery.rewrite import Rewrite
 
@@ -23,8 +24,6 @@ _DEFINED = [
     "GroupNormalization",
     "HammingWindow",
     "HannWindow",
-]
-_DEFINED += [
     "Mish",
     "NegativeLogLikelihoodLoss",
     "RMSNormalization",
@@ -91,9 +90,8 @@ def col2im(node: gs.Node, build: Builder) -> gs.Tensor:
     steps, spare = np.divmod(image + before + after - dilations * (block - 1) - 1, strides)
     # The dilation is in the kernel, as RTX can't stride and dilate at once.
     kernel = np.zeros((area, 1, *(dilations * (block - 1) + 1)), nodes.dtype(x))
-    kernel[(slice(None), slice(None), *(slice(None, None, step) for step in dilations))] = np.eye(area).reshape(
-        area, 1, *block
-    )
+    taps = tuple(slice(None, None, step) for step in (1, 1, *dilations))
+    kernel[taps] = np.eye(area).reshape(area, 1, *block)
     blocks = build("Reshape", x, [-1, area, *(steps + 1).tolist()])
     y = build("ConvTranspose", blocks, kernel, strides=strides.tolist())
     if spare.any():

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from enginebuild.surgery import nodes
+from enginebuild.graphs import nodes
 from enginebuild.surgery.builder import Builder
 from enginebuild.surgery.families import uint8
 from enginebuild.surgery.rewrite import Rewrite
@@ -30,7 +30,7 @@ ASYMMETRIC = Rewrite(
     otherwise="fail",
 )
 
-_Q, _DQ = "QuantizeLinear", "DequantizeLinear"
+_Q, _DQ = nodes.QDQ
 _MOVERS = ["Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "MaxPool", "Pad", "Reshape", "Resize", "Slice"]
 _MOVERS += ["SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"]
 

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from enginebuild.graphs import files
-from enginebuild.surgery import nodes
+from enginebuild.graphs import nodes
 from enginebuild.surgery.builder import END, Builder
 from enginebuild.surgery.rewrite import Rewrite
 
@@ -30,7 +29,7 @@ def items(sequence: gs.Tensor) -> Any:
 def construct(build: Builder, tensors: list[gs.Tensor], like: gs.Tensor) -> gs.Tensor:
     if tensors:
         return build("SequenceConstruct", *tensors)
-    return build("SequenceEmpty", dtype=files.element_type(like.dtype))
+    return build("SequenceEmpty", dtype=nodes.element_type(like.dtype))
 
 
 def stack(build: Builder, tensors: list[gs.Tensor], axis: int = 0) -> gs.Tensor:

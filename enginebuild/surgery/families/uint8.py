@@ -7,7 +7,8 @@ through that Cast, which is then dead unless it makes an output.
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from enginebuild.surgery import nodes, structure
+from enginebuild.graphs import nodes
+from enginebuild.surgery import structure
 from enginebuild.surgery.builder import Builder
 from enginebuild.surgery.rewrite import Rewrite
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import enginebuild
+from enginebuild.diagnosis import SERIOUS
 from enginebuild.errors import StepError
 from enginebuild.gpu import Gpu
 
@@ -36,7 +37,7 @@ class Outcome:
             return " ".join(w for w in words if w.rstrip(":.") not in names and w.rstrip(":.").isalpha())
 
         faults = [f"{error['operator']}: {plain(error['description'])}" for error in self.errors]
-        serious = [line for line in self.log if re.search("Error Code|ERROR|self-consistent", line)]
+        serious = filter(SERIOUS.search, self.log)
         return faults or list(map(plain, serious)) or [self.failure.split("\n")[0]]
 
 

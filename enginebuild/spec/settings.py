@@ -1,10 +1,34 @@
-"""The `options` key of a model or a target."""
+"""The keys that say how a graph is edited, converted and built: `graph`, `convert` and `options`."""
 
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from enginebuild.spec.values import Many, Path, Section, Size
+from enginebuild.spec.values import DType, Free, Many, Path, Reference, Section, Size
+
+
+class GraphEdits(Section):
+    """Changes to the ONNX graph."""
+
+    freeze: dict[str, Free] = {}
+    """Inputs to replace by constants: `{ratio: [2.0]}`."""
+    cut: Many[str] = []
+    """Tensors that become the graph's outputs. Whatever they don't need is dropped."""
+    allow: Many[str] = []
+    """Rewrites that cost accuracy or speed, or guess intent. An error names the one that would help."""
+    surgery: Many[Reference] = []
+    """Your own functions, each given the onnx-graphsurgeon Graph."""
+
+
+class Convert(Section):
+    """Precision settings."""
+
+    keep_fp32: Many[str] = []
+    """Operator types, and globs of node names, to leave in fp32."""
+    method: Literal["minmax", "percentile", "entropy"] | None = None
+    """How calibration turns the values that it saw into a range."""
+    io: dict[str, DType] = {}
+    """Types for float inputs and outputs, by glob: `{"past.*": float16}`."""
 
 
 def _flags(names: list[str]) -> list[str]:

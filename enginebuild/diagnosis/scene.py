@@ -6,10 +6,10 @@ from pathlib import Path
 import onnx_graphsurgeon as gs
 
 from enginebuild import shapes
-from enginebuild.surgery import inference, nodes, source
+from enginebuild.graphs import nodes
+from enginebuild.shapes import Profile
+from enginebuild.surgery import inference, source
 from enginebuild.surgery.sweep import Sweep
-
-Profile = Mapping[str, Sequence[int]]
 
 
 class Scene:
@@ -31,7 +31,8 @@ class Scene:
         """The sizes at the opt, min and max of each profile, each once."""
         seen = []
         for profile in self.profiles:
-            for corner in (1, 0, 2):
-                if (sizes := {name: bounds[corner] for name, bounds in profile.items()}) not in seen:
+            low, usual, high = shapes.corners(profile)
+            for sizes in (usual, low, high):
+                if sizes not in seen:
                     seen.append(sizes)
                     yield sizes

@@ -6,9 +6,9 @@ import shlex
 import numpy as np
 import pytest
 
+from enginebuild.diagnosis import shrink, trtexec
+from enginebuild.diagnosis.scene import Scene
 from enginebuild.graphs import files
-from enginebuild.surgery import shrink, trtexec
-from enginebuild.surgery.scene import Scene
 from tests.surgery.workshop import Prepared, model, noise, run
 
 LENGTH = 200

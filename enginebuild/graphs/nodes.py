@@ -1,4 +1,4 @@
-"""Questions about one node or tensor."""
+"""Questions about a graph's nodes and tensors."""
 
 import re
 from collections.abc import Iterator
@@ -9,13 +9,13 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
-
-from enginebuild.graphs import files
+from onnx_graphsurgeon.ir.tensor import LazyValues
 
 Array = NDArray[Any]
 SEQUENCE = "sequence_type"
 RETURN = "Return"
 """During a sweep a node of this kind reads each scope's outputs, so a tensor with no reader is unused."""
+QDQ = ("QuantizeLinear", "DequantizeLinear")
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -28,6 +28,19 @@ def scopes(graph: gs.Graph) -> Iterator[gs.Graph]:
 def every(graph: gs.Graph) -> Iterator[gs.Node]:
     """Every node, in subgraphs too."""
     return (node for scope in scopes(graph) for node in scope.nodes)
+
+
+def walk(graph: gs.Graph) -> Iterator[tuple[gs.Graph, gs.Node]]:
+    """Every node with the graph that holds it, each after all that it reads."""
+    for node in list(graph.nodes):
+        for subgraph in node.subgraphs():
+            yield from walk(subgraph)
+        yield graph, node
+
+
+def is_quantised(graph: gs.Graph) -> bool:
+    """Whether the graph has Q/DQ nodes of its own."""
+    return any(node.op in QDQ for node in every(graph))
 
 
 def kind(node: gs.Node) -> str:
@@ -67,15 +80,28 @@ def origin(tensor: gs.Tensor) -> gs.Tensor:
 def value(tensor: gs.Tensor | None) -> Any:
     """The array of a constant; None for anything else."""
     tensor = None if tensor is None else origin(tensor)
-    return tensor.values if isinstance(tensor, gs.Constant) else None
+    if not isinstance(tensor, gs.Constant):
+        return None
+    if type(tensor._values) is LazyValues:  # graphsurgeon would make one more copy
+        tensor.values = onnx.numpy_helper.to_array(tensor._values.tensor)
+    return np.asarray(tensor.values)
+
+
+def element_type(dtype: Any) -> int:
+    """ONNX's number for a graphsurgeon type, which is either that number or a numpy type."""
+    return dtype if isinstance(dtype, int) else onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def numpy_type(element: int) -> np.dtype[Any]:
+    return onnx.helper.tensor_dtype_to_np_dtype(element)
 
 
 def dtype(tensor: gs.Tensor) -> Any:
     """The numpy type; None if unknown."""
     if tensor.dtype is None or isinstance(tensor.dtype, np.dtype):
         return tensor.dtype
-    number = files.element_type(tensor.dtype)
-    return onnx.helper.tensor_dtype_to_np_dtype(number) if number else None
+    number = element_type(tensor.dtype)
+    return numpy_type(number) if number else None
 
 
 def type_name(tensor: gs.Tensor) -> str:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import onnx_graphsurgeon as gs
 
-from enginebuild.surgery import causes
+from enginebuild.diagnosis import SERIOUS, causes
+from enginebuild.diagnosis.scene import Scene
+from enginebuild.shapes import Profile
 from enginebuild.surgery.findings import Finding, render
-from enginebuild.surgery.scene import Profile, Scene
 
-_SERIOUS = re.compile("Error Code|ERROR|self-consistent")
 _BAD_SIZE = re.compile("self-consistent|violate shape constraints")
 _NOISE = re.compile(r"only because there is no GPU|While parsing node number|--- (Begin|End) node|already exists")
 
@@ -31,7 +31,7 @@ def suspects(scene: Scene, errors: Sequence[Mapping[str, str]], log: Sequence[st
     for error in errors:
         if error["node"] in scene.nodes:
             said.setdefault(error["node"], []).append(error["description"])
-    for line in [] if said else list(filter(_SERIOUS.search, log)) or log:
+    for line in [] if said else list(filter(SERIOUS.search, log)) or log:
         if name := _named(scene, line):
             said.setdefault(name, []).append(line)
     return [(scene.nodes[name], "\n".join(lines)) for name, lines in said.items()]

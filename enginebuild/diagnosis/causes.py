@@ -10,11 +10,12 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from enginebuild import shapes
-from enginebuild.surgery import nodes, structure
+from enginebuild.diagnosis.scene import Scene
+from enginebuild.graphs import nodes
+from enginebuild.surgery import structure
 from enginebuild.surgery.dimensions import quoted
 from enginebuild.surgery.families import RULES
 from enginebuild.surgery.findings import Finding
-from enginebuild.surgery.scene import Scene
 
 NARROW = (
     "Narrow `profiles` to the sizes that the model takes. If sizes must be multiples, say so in `inputs`, "
@@ -190,8 +191,7 @@ def _large_k(scene: Scene, node: gs.Node, said: str) -> Finding | None:
     k = nodes.value(nodes.given(node, 1))
     return Finding(
         node,
-        f"TensorRT keeps at most {limit[1]} results in a "
-        f"TopK{'' if k is None else f', and K is {k.item()}'}. "
+        f"TensorRT keeps at most {limit[1]} results in a TopK{'' if k is None else f', and K is {k.item()}'}. "
         "A sort or argsort exports as a TopK of the whole axis.",
         f"Ask the model for at most {limit[1]} (`torch.topk` in place of `sort`), or lower the axis's max "
         f"in `profiles`.{_cut(scene, node)}",

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from enginebuild.graphs import files
-from enginebuild.surgery import nodes, structure
-from enginebuild.surgery.scene import Scene
+from enginebuild.diagnosis.scene import Scene
+from enginebuild.graphs import files, nodes
+from enginebuild.surgery import structure
 
 _MOST_TRIES = 100
 """Past this, each node still in doubt is kept. A lack of memory, say, needs most of a graph."""

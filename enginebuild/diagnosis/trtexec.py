@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from enginebuild import shapes
+from enginebuild.builders import CLASSIC
 
 _SWITCHES = {
     ("tf32", False): "--noTF32",
@@ -18,7 +19,7 @@ _SWITCHES = {
 def command(model: str, inputs: Sequence[Mapping[str, Any]], params: Mapping[str, Any]) -> str:
     """`params` are the engine step's."""
     options, capabilities = params.get("options", {}), params.get("capabilities", [])
-    if params["builder"] == "tensorrt":
+    if params["builder"] == CLASSIC:
         words = ["trtexec", f"--onnx={model}", "--stronglyTyped"]
     else:
         words = ["tensorrt_rtx", f"--onnx={model}"]
@@ -42,8 +43,6 @@ def _shapes(inputs: Sequence[Mapping[str, Any]], profiles: Sequence[Any], feeds:
     for index, profile in enumerate(profiles if varying else []):
         words += [f"--profile={index}"] * (len(profiles) > 1)
         for corner, flag in enumerate(("min", "opt", "max")):
-            sizes = {
-                name: "x".join(map(str, shapes.corners(shape, profile)[corner])) for name, shape in varying.items()
-            }
+            sizes = {name: "x".join(map(str, shapes.bounds(shape, profile)[corner])) for name, shape in varying.items()}
             words.append(f"--{flag}Shapes=" + ",".join(f"{name}:{size}" for name, size in sizes.items()))
     return words

@@ -1,0 +1,10 @@
+"""What steps call the files that they hand to each other. These are in keys and lock files, so they never change."""
+
+MODEL = "model.onnx"
+BASELINE = "baseline.onnx"
+"""The source with only the changes of meaning, when there are any: what the checks then compare against."""
+CHECKPOINT = "model.bin"
+"""A fetched checkpoint or program."""
+ENGINE = "model.engine"
+KERNELS = "runtime.cache"
+TRITON_CONFIG = "config.pbtxt"
