@@ -159,11 +159,11 @@ def _judge(library: Library, log: Log, built: bool, request: Request) -> None:
 
 
 def _refusal(summary: str, log: Log, errors: list[dict[str, str]]) -> Refusal:
-    """Without a GPU, RTX may follow a real error with one about the driver, which would mislead."""
-    lines = [
-        f"(this may be only because there is no GPU) {text}" if any(m in text for m in _NO_DRIVER) else text
-        for text in log.complaints
-    ]
+    """Without a GPU, RTX follows a real error with one about the driver, which would mislead."""
+    driver = [text for text in dict.fromkeys(log.errors) if any(mark in text for mark in _NO_DRIVER)]
+    lines = [text for text in log.complaints if text not in driver]
+    if not errors and set(log.errors) <= set(driver):
+        lines += [f"(this may be only because there is no GPU) {text}" for text in driver]
     return Refusal(summary, errors, lines)
 
 

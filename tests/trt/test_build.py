@@ -137,3 +137,9 @@ def test_a_missing_builder_gets_the_install_command():
         pytest.skip("tensorrt is installed")
     with pytest.raises(StepError, match=r"pip install 'enginebuild\[tensorrt\]'"):
         library.load(CLASSIC)
+
+
+def test_a_real_error_is_not_followed_by_one_about_the_driver(rtx):
+    with pytest.raises(StepError, match="K exceeds the maximum") as caught:
+        rtx("(float[1,5000] x) => (float[1,5000] y) <int64[1] k = {5000}> { y, i = TopK(x, k) }", [{}])
+    assert "driver" not in str(caught.value)
