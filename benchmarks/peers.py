@@ -33,6 +33,7 @@ SHAPES = {
 }
 PEER = {"from nothing": "make", "nothing changed": "dvc", "checkpoints touched": "dvc", "a comment added": "make"}
 PEER["back to an earlier version"] = "dvc"
+COLD_TURNS, TURNS = 5, 11
 
 
 def rules():
@@ -84,39 +85,49 @@ def checkout(origin, name):
     return folder
 
 
-def history(tool, folder):
-    """Seconds for each case after the first build. A case that is over in under five is run five times."""
-    code, source = folder / "models.py", (folder / "models.py").read_text()
+def touch(tool, folder):
+    for path in folder.glob("*.pt"):
+        path.touch()
 
-    def timed(edit):
-        times = []
-        while len(times) < 5 and sum(times[:1]) < 5:
-            edit()
-            times.append(run(COMMANDS[tool], folder))
-        return statistics.median(times)
 
-    def change_and_go_back():
-        before = code.read_text()
-        code.write_text(source.replace("GAIN = 2.0", "GAIN = 3.0"))
-        run(COMMANDS[tool], folder)
-        code.write_text(before)
+def comment(tool, folder):
+    with (folder / "models.py").open("a") as code:
+        code.write("# a comment\n")
 
-    return {
-        "nothing changed": timed(lambda: None),
-        "checkpoints touched": timed(lambda: [path.touch() for path in folder.glob("*.pt")]),
-        "a comment added": timed(lambda: code.write_text(code.read_text() + "# a comment\n")),
-        "back to an earlier version": timed(change_and_go_back),
-    }
+
+def change_and_go_back(tool, folder):
+    code = folder / "models.py"
+    before = code.read_text()
+    code.write_text(before.replace("GAIN = 2.0", "GAIN = 3.0"))
+    run(COMMANDS[tool], folder)
+    code.write_text(before)
+
+
+EDITS = {
+    "nothing changed": lambda tool, folder: None,
+    "checkpoints touched": touch,
+    "a comment added": comment,
+    "back to an earlier version": change_and_go_back,
+}
+
+
+def in_turns(edit, origin):
+    """Each tool's seconds after `edit`. The machine's speed drifts, so they take turns; a slow one has only one."""
+    times = {tool: [] for tool in COMMANDS}
+    for _ in range(TURNS):
+        for tool, folder in ((tool, origin.with_name(f"{tool}0")) for tool in COMMANDS if sum(times[tool][:1]) < 10):
+            edit(tool, folder)
+            times[tool].append(run(COMMANDS[tool], folder))
+    return times
 
 
 def peers(origin):
     cold = {tool: [] for tool in COMMANDS}
-    for turn, tool in [(0, "dvc"), *((turn, tool) for turn in range(3) for tool in ("make", "enginebuild"))]:
+    for turn, tool in [(0, "dvc"), *((turn, tool) for turn in range(COLD_TURNS) for tool in ("make", "enginebuild"))]:
         cold[tool].append(run(COMMANDS[tool], checkout(origin, f"{tool}{turn}")))
     print("from nothing, each run:", {tool: [round(s, 1) for s in times] for tool, times in cold.items()})
-    found = {tool: {"from nothing": statistics.median(cold[tool])} for tool in COMMANDS}
-    for tool in COMMANDS:
-        found[tool] |= history(tool, origin.with_name(f"{tool}0"))
+    cases = {"from nothing": cold} | {case: in_turns(edit, origin) for case, edit in EDITS.items()}
+    found = {tool: {case: statistics.median(times[tool]) for case, times in cases.items()} for tool in COMMANDS}
     print("| seconds | enginebuild | `make -j2` | DVC | ratio |\n| --- | --- | --- | --- | --- |")
     for case, peer in PEER.items():
         ratio = found["enginebuild"][case] / found[peer][case]
@@ -147,9 +158,9 @@ def scale(origin):
             commands[count] = [*COMMANDS["enginebuild"], "-f", f"{count}.yaml"]
     for command in commands.values():
         run(command, folder)
-    turns = [{count: run(command, folder) for count, command in commands.items()} for _ in range(11)]
+    turns = [{count: run(command, folder) for count, command in commands.items()} for _ in range(TURNS)]
     medians = {count: statistics.median(turn[count] for turn in turns) for count in commands}
-    bare = statistics.median(run([sys.executable, "-c", ""], folder) for _ in range(11))
+    bare = statistics.median(run([sys.executable, "-c", ""], folder) for _ in range(TURNS))
     print(f"bare Python starts in {bare:.3f} s\n| engines | seconds | ratio to eight |\n| --- | --- | --- |")
     for count, seconds in medians.items():
         print(f"| {count} | {seconds:.3f} | {seconds / medians[8]:.2f} |")

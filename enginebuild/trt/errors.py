@@ -11,5 +11,9 @@ class NotAnEngine(LoadError):
     """This file can't be loaded as an engine anywhere."""
 
 
+class StartError(LoadError):
+    """The engine loads here, but its kernels can't be made ready."""
+
+
 class InputError(StepError, ValueError):
     """The engine does not take these inputs."""

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from enginebuild.builders import RTX
 from enginebuild.errors import StepError
-from enginebuild.trt.errors import InputError, LoadError
+from enginebuild.trt.errors import InputError, StartError
 from enginebuild.trt.memory import Arrays, Memory, as_array, numpy_type
 from enginebuild.trt.plan import Plan, Shape, Tensor
 
@@ -36,7 +36,7 @@ class Session:
         with plan.device, plan.library.listen() as log:
             self._context = self._create(kernels, specialise)
             if self._context is None:
-                raise LoadError(f"{plan.path} loads, but can't be started on the {plan.device}{log.quoted()}")
+                raise StartError(f"{plan.path} loads, but can't be started on the {plan.device}{log.quoted()}")
             self.arrays = Arrays(plan.device)
         self._allocator = _allocator(plan.library.trt)
 

@@ -17,7 +17,7 @@ from enginebuild.filenames import ENGINE
 from enginebuild.gpu import Gpu
 from enginebuild.store import files, timing
 from enginebuild.trt import latency
-from enginebuild.trt.errors import InputError, LoadError, NotAnEngine
+from enginebuild.trt.errors import InputError, LoadError, NotAnEngine, StartError
 from enginebuild.trt.library import echo, load
 from enginebuild.trt.plan import Plan
 from enginebuild.trt.session import Session, Specialise
@@ -133,9 +133,13 @@ def _excused(job: Job) -> Iterator[None]:
         raise
     except LoadError as error:
         library, gpu = load(job.params["builder"]), job.context.get("gpu") or {}
-        print(error)
+        message = str(error).replace(str(job.inputs["engine"] / ENGINE), "the engine")
+        print(message)
         if library.name == RTX and gpu and gpu["sm"] not in library.capabilities:
+            if isinstance(error, StartError):  # others do start there, so this one may be at fault
+                job.warn(message)
+                raise Elsewhere(f"it can't be started on the {gpu['name']}, which {library} does not list") from None
             raise Elsewhere(f"{library} does not support the {gpu['name']}") from None
         if job.params.get("foreign"):
             raise Elsewhere(f"it does not load on the {gpu.get('name', 'GPU')}, which is not its target") from None
-        raise LoadError(str(error).replace(str(job.inputs["engine"] / ENGINE), "the engine")) from None
+        raise LoadError(message) from None

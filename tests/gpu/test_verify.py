@@ -107,6 +107,18 @@ def test_an_engine_that_will_not_load_fails_unless_the_gpu_is_foreign(faked, mon
     assert "not its target" in built.verify({"foreign": True})[0]["skipped"]
 
 
+@pytest.mark.gpu
+def test_an_engine_that_will_not_start_on_an_unlisted_gpu_is_not_blamed_on_that_gpu(real):
+    built = real(
+        "(float[batch,8] x, float[8,8] w) => (float[batch,8] y) {h = MatMul(x, w) i = Cast<to=6>(h) y = Cast<to=1>(i)}"
+    )
+    reason = built.verify()[0].get("skipped")
+    if not reason:
+        pytest.skip("this builder starts it")
+    assert "can't be started" in reason
+    assert any("Myelin type has not been implemented" in warning for warning in built.warnings)
+
+
 def test_a_damaged_engine_is_never_excused(build):
     built = build(LINEAR)
     built.path.write_bytes(b"not an engine, whichever GPU this is")
