@@ -43,6 +43,8 @@ def _record(session: Session, output: Output, behind: list[Taken], value: Any) -
     name, lock = output.name, session.lock
     inherited = lock.artifacts[artifact.onnx_path(name.model, str(name.precision))] if session.options.start else {}
     observed = {k: v for keyed, result in behind for k, v in (keyed.record["reads"] | result.trace).items()}
+    for keyed, result in behind:
+        observed |= session.checkout.modules(result.trace, keyed.step.python)
     inputs = inherited.get("inputs", {}) | session.checkout.inputs(name, observed) | _pin(lock, behind)
     makers = [keyed for keyed, _ in behind if keyed.record["function"] != "verify"]
     tools = inherited.get("tools", {}) | {k: v for keyed in makers for k, v in keyed.record["tools"].items()}

@@ -3,7 +3,10 @@
 import functools
 import importlib
 import importlib.util
+import re
 import sys
+import sysconfig
+import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,6 +24,17 @@ def load(reference: str) -> Any:
     except AttributeError:
         own = [k for k, v in vars(module).items() if getattr(v, "__module__", None) == module.__name__]
         raise StepError(f"{where} has no {name!r}; it defines {', '.join(own) or 'nothing'}") from None
+
+
+def own_traceback(error: BaseException) -> str:
+    """The user's frames of a traceback; empty if there are none. The step's log has them all."""
+    libraries = (str(Path(__file__).parent), sysconfig.get_path("stdlib"), "<")
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(libraries) and not re.search("(site|dist)-packages", frame.filename)
+    ]
+    return f"Traceback (your own code's frames):\n{''.join(traceback.format_list(frames)).rstrip()}" if frames else ""
 
 
 def _import_file(path: Path) -> ModuleType:

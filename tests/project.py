@@ -113,7 +113,7 @@ class Project:
     def clone(self, root, cache=None):
         """A fresh checkout: the same files with new times, and no outputs."""
         ignore = shutil.ignore_patterns("build", "__pycache__")
-        shutil.copytree(self.root, root, ignore=ignore, copy_function=shutil.copyfile)
+        shutil.copytree(self.root, root, symlinks=True, ignore=ignore, copy_function=shutil.copyfile)
         return Project(root, cache or self.cache)
 
     def digest(self, name):

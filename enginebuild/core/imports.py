@@ -27,6 +27,11 @@ class Imports:
         self._code: dict[str, Any] = {}
         self._sought: dict[str, dict[str, list[str]]] = {}
         self._tops: set[str] = set()
+        self._asked_for: dict[str, list[str]] = {}
+        """For each module that the project's own code imports, the project's files that would be it."""
+        self._placed: dict[str, str] = {}
+        self.sources: list[str] = []
+        """The project's modules that were run."""
 
     def install(self, on_import: Callable[[Any], None], unwatched: Callable[[], AbstractContextManager[None]]) -> None:
         """Start watching. `on_import` is given each module once it has run."""
@@ -62,10 +67,14 @@ class Imports:
         with self._unwatched():
             if path is None:
                 self._tops.add(name)
-            folders = self._added_folders() if path is None else map(os.path.abspath, path)
+            folders = self._added_folders() if path is None else [os.path.abspath(folder) for folder in path]
             for folder in folders:
                 if (path is None or self._places.is_inside(folder)) and not self._places.is_installed(folder):
                     self._sought.setdefault(folder, {}).setdefault(tail, observe.offered(folder, [tail]))
+            if self._places.called_by_project():
+                own = [*folders, *(self._places.python.path if path is None else ())]
+                stems = (os.path.join(f, tail) for f in own if os.path.isdir(f) and not self._places.is_installed(f))
+                self._asked_for[name] = [stem + end for stem in stems for end in (".py", f"{os.sep}__init__.py")]
 
     def uses(self, name: str) -> None:
         """Track an installed module by its content, as people patch model code in place."""
@@ -76,7 +85,10 @@ class Imports:
     def observations(self) -> dict[str, Any]:
         if not self._installed:
             return {}
-        found = self._installed_modules() | self._code
+        # The `imports` below cover these too, but differ between machines, so a lock file can hold only these.
+        unfound = (file for name, files in self._asked_for.items() if name not in sys.modules for file in files)
+        found: dict[str, Any] = {f"code:{self._places.spell(file)}": {} for file in unfound}
+        found |= self._installed_modules() | self._code | {f"where:{file}": {} for file in self._placed.values()}
         for folder, names in self._sought.items():
             value = ",".join(sorted(entry for entries in names.values() for entry in entries))
             found[f"imports:{self._places.spell(folder)}:{','.join(sorted(names))}"] = {"value": value}
@@ -90,10 +102,13 @@ class Imports:
 
     def _note_code(self, name: str, path: str) -> None:
         witness = {"stamp": [path, stamps.settled(path)]}
+        self.sources.append(path)
         module_file = _module_file(name, path)
         on_path = self._places.python.locate(module_file) == path
         if on_path:
             self._code[f"module:{module_file}"] = witness
+        if on_path and self._places.is_inside(path):
+            self._placed.setdefault(name.partition(".")[0], module_file)
         if not on_path or any(os.path.join(f, *module_file.split("/")) == path for f in self._added_folders()):
             self._code[f"code:{self._places.spell(path)}"] = witness
 

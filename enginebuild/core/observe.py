@@ -3,11 +3,15 @@
     file:PATH          a file's digest, or "absent" or "folder"
     code:PATH          the digest of a Python file's syntax tree
     module:a/b.py      the same, for the file that the interpreter's own path gives
+    where:a/b.py       where in the spec's folder that file is, as the paths that it works out follow from that
     installed:a/b.py   that file's digest: a library's modules are too long to parse
     list:PATH          the names in a folder
+    link:PATH          the digest of what a symbolic link says
     imports:PATH:a,b   which of these modules a folder offers (no PATH: the interpreter's path)
     package:NAME       an installed distribution's version
     env:NAME           the digest of an environment variable
+    environment:       every variable's name and digest, for code that goes through them all
+    root:              the digest of the spec's folder's path, for code that names it and so stays there in a copy
 
 Paths are relative to the spec. One outside its folder may have been written as an absolute path, or worked out
 from `__file__`, and no trace can tell which. It is kept as "RELATIVE | ABSOLUTE", and both must agree.
@@ -27,6 +31,8 @@ if TYPE_CHECKING:
     from enginebuild.store.local import Store
 
 ABSENT, FOLDER, UNREADABLE, EITHER = "absent", "folder", "unreadable", " | "
+
+_SHELLS_OWN = ("_", "PWD", "OLDPWD", "SHLVL")
 
 _listdir = os.listdir
 
@@ -65,7 +71,14 @@ class Observer:
         if kind == "package":
             return python.fingerprint(subject)
         if kind == "env":
-            return _text_digest(os.environ[subject]) if subject in os.environ else ABSENT
+            return text_digest(os.environ[subject]) if subject in os.environ else ABSENT
+        if kind == "environment":
+            return " ".join(f"{name}={text_digest(value)[:16]}" for name, value in environment().items())
+        if kind == "root":
+            return text_digest(self.root)
+        if kind == "where":
+            found = python.locate(subject)
+            return os.path.relpath(found, self.root) if found and Path(found).is_relative_to(self.root) else "elsewhere"
         if kind == "imports":
             folder, _, names = subject.rpartition(":")
             folders = self._paths(folder) if folder else python.path
@@ -78,7 +91,7 @@ class Observer:
         kind, _, subject = observation.partition(":")
         if kind in ("module", "installed"):
             return [found] if (found := python.locate(subject)) else []
-        return self._paths(subject) if kind in ("file", "code", "list") else []
+        return self._paths(subject) if kind in ("file", "code", "list", "link") else []
 
     def _paths(self, subject: str) -> list[str]:
         spellings = (os.path.expanduser(s) if s.startswith("~/") else s for s in subject.split(EITHER))
@@ -88,6 +101,8 @@ class Observer:
         try:
             if kind == "list":
                 return listing(path, self.unlisted)
+            if kind == "link":
+                return text_digest(os.readlink(path)) if os.path.islink(path) else ABSENT
             if os.path.isdir(path):
                 return FOLDER
             digest = self._store.digests.of(path) if os.path.isfile(path) else None
@@ -155,5 +170,10 @@ def _names(folder: str) -> list[str]:
         return []
 
 
-def _text_digest(text: str) -> str:
+def environment() -> dict[str, str]:
+    """Without the variables that a shell changes by itself."""
+    return {name: value for name, value in sorted(os.environ.items()) if name not in _SHELLS_OWN}
+
+
+def text_digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()

@@ -5,9 +5,11 @@ input if it is near the spec or a declared input, or if the project's own code a
 """
 
 import os
+import re
 import sys
 import sysconfig
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -16,12 +18,19 @@ from enginebuild.core.toolchain import Python
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _SYSTEM = ["/proc", "/sys", "/dev", "/run", "/usr/lib", "/usr/bin", "/etc/ssl"]
-_SOURCE_READERS = {"linecache", "tokenize", "inspect", "traceback", "zipimport", "pkgutil", "importlib"}
-_ENVIRON_WRAPPERS = {"os", "collections.abc", "_collections_abc", "posixpath", "ntpath", "contextlib"}
+_SOURCE_READERS = {"linecache", "tokenize", "inspect", "traceback", "importlib"}
+_LOADERS = ("importlib._bootstrap", "importlib._bootstrap_external", "zipimport")
+_PLUMBING = {"os", "genericpath", "posixpath", "ntpath", "pathlib", "pathlib._local"}
+_WRAPPERS = {*_PLUMBING, *_LOADERS, "importlib", "importlib.util", "collections.abc", "_collections_abc", "contextlib"}
 
 
 def _prefixes(folders: Iterable[str]) -> tuple[str, ...]:
     return tuple({os.path.join(form(f), "") for f in folders for form in (os.path.abspath, os.path.realpath)})
+
+
+def _absolute(path: str) -> str:
+    home = os.path.expanduser("~") + os.sep
+    return ("~/" + path.removeprefix(home) if path.startswith(home) else path).replace(os.sep, "/")
 
 
 class Places:
@@ -31,7 +40,7 @@ class Places:
         self.sites = _prefixes(site for site in sites if not self.holds_root(site))
         self._installed = (*self.sites, *_prefixes([_OURS, *map(sysconfig.get_path, ("stdlib", "platstdlib"))]))
         compiler_caches = os.path.join(tempfile.gettempdir(), "torchinductor_")
-        self._ignored = (*self._installed, *_prefixes(ignored), compiler_caches)
+        self._ignored = (*self._installed, *_prefixes(filter(None, [*ignored, sys.pycache_prefix])), compiler_caches)
         self._near = _prefixes([self.root, *map(os.path.dirname, declared)])
         self._system = _prefixes([*_SYSTEM, os.path.dirname(sys.executable)])
         self._relative: set[str] = set()
@@ -50,8 +59,7 @@ class Places:
 
     def spell(self, path: str) -> str:
         """`path` as an observation names it."""
-        home = os.path.expanduser("~") + os.sep
-        absolute = ("~/" + path.removeprefix(home) if path.startswith(home) else path).replace(os.sep, "/")
+        absolute = _absolute(path)
         try:
             relative = os.path.relpath(path, self.root).replace(os.sep, "/")
         except ValueError:  # on another drive
@@ -60,6 +68,11 @@ class Places:
 
     def is_inside(self, path: str) -> bool:
         return (path + os.sep).startswith(self.root + os.sep)
+
+    def is_named_in(self, text: str) -> bool:
+        """Whether `text` has the path of the spec's folder."""
+        spellings = {self.root, self.root.replace(os.sep, "/"), _absolute(self.root)}
+        return any(re.search(rf"{re.escape(spelling)}(?![\w-])", text) for spelling in spellings)
 
     def holds_root(self, folder: str) -> bool:
         return (self.root + os.sep).startswith(os.path.join(folder, ""))
@@ -72,12 +85,14 @@ class Places:
         if (path + os.sep).startswith(self._ignored) or "__pycache__" in path or os.path.basename(path)[:1] == "<":
             return False
         callers = list(_callers())
-        first = next((name for name, _ in callers if name not in ("os", "genericpath", "pathlib")), "")
-        if first.partition(".")[0] in _SOURCE_READERS and "resources" not in first:
-            return False  # code is tracked by its syntax tree, in imports.py
+        first = next((name for name, _ in callers if name not in _PLUMBING), "")
         near = (path + os.sep).startswith(self._near)
         if not near and path.startswith(self._system):
             return False
+        if first in _LOADERS:  # an archive, a .pyc with no source, or pkgutil's data
+            return os.path.isfile(path) and not path.endswith(".py")
+        if first.partition(".")[0] in _SOURCE_READERS and "resources" not in first:
+            return False  # code is tracked by its syntax tree, in imports.py
         for name, file in callers:
             if self._is_project(file):
                 return True
@@ -86,17 +101,23 @@ class Places:
         return near and not path.endswith(".py")
 
     def called_by_project(self) -> bool:
-        return self._is_project(next((file for name, file in _callers() if name not in _ENVIRON_WRAPPERS), "<"))
+        return self._is_project(next((file for name, file in _callers() if name not in _WRAPPERS), "<"))
 
     def _is_project(self, file: str) -> bool:
         return not file.startswith("<") and not self.is_installed(os.path.abspath(file))
 
 
 def _callers() -> Iterator[tuple[str, str]]:
-    """The module and file of each frame, innermost first, but for the tracer's own."""
-    frame: Any = sys._getframe()
-    while frame is not None:
-        name = str(frame.f_globals.get("__name__"))
-        if not name.startswith("enginebuild.core."):
-            yield name, frame.f_code.co_filename
-        frame = frame.f_back
+    """The module and file of each frame, innermost first, but for the tracer's own.
+
+    Another thread works for whoever is waiting in the main one, so that one's frames follow.
+    """
+    stacks: list[Any] = [sys._getframe()]
+    if (main := threading.main_thread().ident) and main != threading.get_ident():
+        stacks.append(sys._current_frames()[main])
+    for frame in stacks:
+        while frame is not None:
+            name = str(frame.f_globals.get("__name__"))
+            if not name.startswith("enginebuild.core."):
+                yield name, frame.f_code.co_filename
+            frame = frame.f_back

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from enginebuild import words
 from enginebuild.core.observe import ABSENT, EITHER
 from enginebuild.core.step import Record
 
@@ -24,19 +25,29 @@ def differences(old: Record, new: Record, aliases: dict[str, str], upstream: Cal
             found.append(f"{subject(name)} is {'a new' if name in new['reads'] else 'no longer an'} input")
     for name in _differing(old["inputs"], new["inputs"]):
         found += upstream(name) or [f"its {name} changed"]
-    found += _changes(old["params"], new["params"], "", aliases)
+    if old["params"] or new["params"]:
+        found += _changes(old["params"], new["params"], "", aliases)
     return list(dict.fromkeys(found))
 
 
 def subject(observation: str) -> str:
     kind, _, name = observation.partition(":")
-    return {"env": "environment variable ", "list": "folder "}.get(kind, "") + name.split(EITHER)[0]
+    return {"env": "environment variable ", "list": "folder ", "link": "the link "}.get(kind, "") + name.split(EITHER)[
+        0
+    ]
 
 
 def observed(observation: str, old: str, new: str) -> str:
     kind = observation.partition(":")[0]
     if kind == "package":
         return f"{subject(observation)} {old} -> {new}"
+    if kind == "environment":
+        names = sorted({pair.partition("=")[0] for pair in set(old.split()) ^ set(new.split())})
+        return f"the code reads the whole environment, in which {words.few(names)} changed"
+    if kind == "root":
+        return "the code names the spec's folder by its absolute path, and this is another"
+    if kind == "where":
+        return f"{subject(observation)} is no longer imported from {old}"
     if kind == "imports":
         folder = subject(observation).rpartition(":")[0]
         prefix = "" if folder in ("", ".") else f"{folder}/"

@@ -77,6 +77,7 @@ class Scheduler:
         self.values, self._tasks, self._priorities = {}, tasks, dict[Task, float]()
         self._followers: dict[Task, list[Task]] = {task: [] for task in tasks}
         self._unmet = {task: len(set(task.needs)) for task in tasks}
+        self._halted: dict[Task, list[str]] = {}
         self._sharing: dict[str, list[Progress]] = {}
         for task in tasks:
             for need in dict.fromkeys(task.needs):
@@ -140,7 +141,7 @@ class Scheduler:
             report.source = report.source or ("the lock file" if found is self.cache.given(keyed) else source)
             return True, self._settle(progress, found, "stale" if self.dry else "restored")
         if self.dry:
-            report.status = "stale"
+            report.status, self._halted[progress.task] = "stale", report.reasons
         elif keyed.key in self._sharing:
             self._sharing[keyed.key].append(progress)
         else:
@@ -254,7 +255,7 @@ class Scheduler:
         if self.cache.force and step.cache == "record":
             return ["-B was given"]
         if last is None:
-            return ["never built here"]
+            return [step.cause]
 
         def upstream(name: str) -> list[str]:
             return self._causes.get(id(step.inputs.get(name)), [])
@@ -280,7 +281,7 @@ class Scheduler:
                 continue
             behind = list(dict.fromkeys(behind))
             if self.dry and not any(reason.endswith(" failed") for reason in behind):
-                waiting[task] = behind or report.reasons
+                waiting[task] = behind or report.reasons or self._halted.get(task, [])
                 report.status, report.reasons = ("skipped", [task.idle]) if task.idle else ("stale", waiting[task])
             elif not self._lost:
                 waiting[task] = behind or ["the build stopped"]

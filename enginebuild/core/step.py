@@ -64,6 +64,8 @@ class Step:
     gpus: tuple[str, ...] = ()
     """Interchangeable GPUs, one of which it needs to itself."""
     timeout: float | None = None
+    cause: str = "never built here"
+    """Its reason, if it has never run in this output folder."""
     after_crash: str = ""
     """What to try if it crashes twice."""
     cache: Literal["record", "pin", "only", "never"] = "record"

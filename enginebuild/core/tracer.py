@@ -1,6 +1,6 @@
 """Watch what a step reads, from inside its worker, and report it as observations (see observe.py).
 
-Python's audit events show files opened and folders listed, but not `stat`, the environment, or what native
+Python's audit events show files opened and folders listed, but not `stat`, links, the environment, or what native
 code opens; those are watched by wrapping the functions. A file that is only looked for counts as read, since
 native code may open it next. Each observation comes with a witness, the state in which the step met it, by
 which the parent notices an edit made while the step ran.
@@ -9,6 +9,7 @@ which the parent notices an edit made while the step ran.
 import contextlib
 import functools
 import os
+import pathlib
 import stat
 import sys
 import threading
@@ -29,6 +30,7 @@ _NATIVE_READERS = {
     "torch": ["from_file", "UntypedStorage.from_file"],
 }
 _WRITES = os.O_WRONLY | os.O_TRUNC | os.O_EXCL | os.O_CREAT
+_TEXT_BYTES = 1 << 20
 
 _active: "Tracer | None" = None
 _inside = threading.local()
@@ -44,7 +46,9 @@ class Tracer:
         self._listings: dict[str, set[str] | None] = {}
         self._written: set[str] = set()
         self._created: tuple[str, ...] = ()
+        self._links: dict[str, str] = {}
         self._variables: set[str] = set()
+        self.read_whole_environment = False
 
     @contextlib.contextmanager
     def watching(self, code: bool) -> Iterator[None]:
@@ -59,20 +63,39 @@ class Tracer:
         finally:
             _active = None
 
-    def observations(self) -> dict[str, Any]:
+    def observations(self, params: str) -> dict[str, Any]:
         """Each observation with its witness: {"stamp": [path, stamp]}, {"value": answer} or {}."""
         found: dict[str, Any] = self.imports.observations()
         spell = self.places.spell
         for path, stamp in self._files.items():
             kind = "code" if path.endswith(".py") and path not in self._opened else "file"
-            found[f"{kind}:{spell(path)}"] = {} if path in self._written else {"stamp": [path, stamp]}
-        found |= {f"file:{spell(path)}": {} for path in self._folders}
+            if not path.startswith(self._created):
+                found[f"{kind}:{spell(path)}"] = {} if path in self._written else {"stamp": [path, stamp]}
+            elif os.path.exists(path):  # unpacked, say, and so found there by the next run
+                found[f"{kind}:{spell(path)}"] = {}
+        found |= {f"file:{spell(path)}": {} for path in self._folders if not path.startswith(self._created)}
+        found |= {f"link:{spell(path)}": {"value": observe.text_digest(text)} for path, text in self._links.items()}
         for folder, before in self._listings.items():
             after = observe.entries(folder, self.places.unlisted)
             changed = {os.path.join(folder, name) for name in (before or set()) ^ (after or set())}
             value = observe.listing(folder, self.places.unlisted) if changed <= self._written else "edited"
             found[f"list:{spell(folder)}"] = {"value": value}
-        return found | {f"env:{name}": {} for name in self._variables}
+        found |= {f"env:{name}": {} for name in self._variables}
+        found |= {"environment:": {}} if self.read_whole_environment else {}
+        return found | ({"root:": {}} if self._names_root(params) else {})
+
+    def _names_root(self, params: str) -> bool:
+        """Whether a path into the spec's folder may have been spelt out, rather than worked out from `__file__`."""
+        if not self.imports.sources:
+            return False
+        variables = observe.environment() if self.read_whole_environment else {}
+        variables |= {name: os.environ.get(name, "") for name in self._variables}
+        texts = [params, *variables.values(), *self._links.values()]
+        for path in (*self.imports.sources, *self._opened):
+            with contextlib.suppress(OSError, UnicodeError):  # a binary file has it only as a note of its origin
+                if os.path.isfile(path) and os.path.getsize(path) <= _TEXT_BYTES:
+                    texts.append(pathlib.Path(path).read_text("utf-8"))
+        return any(map(self.places.is_named_in, texts))
 
     def read(self, name: Any) -> None:
         if path := self._counted(name):
@@ -94,8 +117,12 @@ class Tracer:
 
     def listed(self, name: Any) -> None:
         path = self._counted("." if name is None else name)
-        if path is not None and path not in self._listings:
+        if path is not None and path not in self._listings and not path.startswith(self._created):
             self._listings[path] = observe.entries(path, self.places.unlisted)
+
+    def followed(self, name: Any) -> None:
+        if (path := self._counted(name)) and os.path.islink(path):
+            self._links.setdefault(path, os.readlink(path))
 
     def wrote(self, name: Any) -> None:
         if path := self.places.absolute(name):
@@ -107,14 +134,18 @@ class Tracer:
             self._created += (path + os.sep,)
 
     def variable(self, name: str) -> None:
-        if self.places.called_by_project():
+        if not self.read_whole_environment and self.places.called_by_project():
             self._variables.add(name)
+
+    def every_variable(self, _: Any) -> None:
+        self.read_whole_environment |= self.places.called_by_project()
 
     def _counted(self, name: Any) -> str | None:
         path = self.places.absolute(name)
-        if path is None or path in self._written or path.startswith(self._created):
+        if path is None:
             return None
-        return path if self.places.is_input(path) else None
+        is_own = not self.places.is_inside(path) if path.startswith(self._created) else path in self._written
+        return path if not is_own and self.places.is_input(path) else None
 
 
 @contextlib.contextmanager
@@ -161,12 +192,10 @@ def _watched(function: Callable[..., Any], method: Callable[[Tracer, Any], None]
 
 @functools.cache
 def _install() -> None:
-    import pathlib
-
     sys.addaudithook(_audit)
-    for name in ("stat", "access"):
+    for name, method in {"stat": Tracer.looked_for, "access": Tracer.looked_for, "readlink": Tracer.followed}.items():
         original = getattr(os, name)
-        setattr(os, name, _watched(original, Tracer.looked_for))
+        setattr(os, name, _watched(original, method))
         for supports in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
             if original in supports:
                 supports.add(getattr(os, name))
@@ -176,6 +205,7 @@ def _install() -> None:
     pathlib.Path.stat = _watched(pathlib.Path.stat, Tracer.looked_for)  # type: ignore[method-assign]
     environ = type(os.environ)
     environ.__getitem__ = _watched(environ.__getitem__, Tracer.variable, 1)  # type: ignore[method-assign]
+    environ.__iter__ = _watched(environ.__iter__, Tracer.every_variable)  # type: ignore[method-assign]
 
 
 def _wrap_native_readers(module: Any) -> None:

@@ -18,11 +18,17 @@ import traceback
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from enginebuild import usercode
 from enginebuild.core.job import Job
 from enginebuild.core.places import Places
 from enginebuild.core.toolchain import Python
 from enginebuild.core.tracer import Tracer
 from enginebuild.errors import Error
+
+_WHOLE_ENVIRONMENT = (
+    "the code goes through all of os.environ, so any variable's change runs this step again, and the lock file covers "
+    "only those under `env`. Read each by its name instead"
+)
 
 
 def main(lifeline: int) -> None:
@@ -104,7 +110,10 @@ def _serve(order: dict[str, Any], channel: _Channel) -> dict[str, Any]:
         )
         with tracer.watching(code=order["isolated"]) if order["traced"] else contextlib.nullcontext():
             facts = json.loads(json.dumps(run(job)))
-        return {"facts": facts, "observations": tracer.observations(), "warnings": list(dict.fromkeys(warnings))}
+        if tracer.read_whole_environment:
+            warn(_WHOLE_ENVIRONMENT)
+        observations = tracer.observations(json.dumps(job.params, ensure_ascii=False))
+        return {"facts": facts, "observations": observations, "warnings": list(dict.fromkeys(warnings))}
     except BaseException as error:
         with contextlib.suppress(OSError):
             traceback.print_exc()
@@ -148,4 +157,4 @@ def _describe(error: BaseException, banned: list[str]) -> str:
         headline = f"the code called sys.exit({error.code!r})"
     elif isinstance(error, ImportError) and (error.name or "").partition(".")[0] in banned:
         headline = f"this step may not import {error.name}: torch and TensorRT crash each other in one process"
-    return f"{headline}\n{''.join(traceback.format_exception(error)).rstrip()}"
+    return f"{headline}\n{usercode.own_traceback(error) or ''.join(traceback.format_exception(error)).rstrip()}"

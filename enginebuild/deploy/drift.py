@@ -53,10 +53,19 @@ class Checkout:
         for observation, value in observed.items():
             kind, _, subject = observation.partition(":")
             relative, either, _ = subject.partition(EITHER)
-            portable = not either or Path(os.path.normpath(self.spec.root / relative)).is_relative_to(self._repository)
-            if kind in ("file", "code", "module", "list", "env") and portable:
+            path = Path(os.path.normpath(self.spec.root / relative))
+            portable = not either or path.is_relative_to(self._repository)
+            if kind == "link":
+                portable = portable and path.resolve().is_relative_to(self._repository)
+            if kind in ("file", "code", "module", "list", "link", "env") and portable:
                 found[_homeless(f"{kind}:{relative}", ":")] = value
         return dict(sorted(found.items()))
+
+    def modules(self, trace: dict[str, str], python: toolchain.Python) -> dict[str, str]:
+        """The repository's modules as its files, since they may not be installed where the lock is checked."""
+        located = {python.locate(o.partition(":")[2]): value for o, value in trace.items() if o.startswith("module:")}
+        ours = {file: value for file, value in located.items() if file and Path(file).is_relative_to(self._repository)}
+        return {f"code:{Path(os.path.relpath(file, self.spec.root)).as_posix()}": value for file, value in ours.items()}
 
     def drift(self, lock: Lock, path: str, name: Name, partial: bool = False) -> list[str]:
         """How an artifact's record differs from this checkout. A `partial` checkout may lack inputs."""
@@ -77,9 +86,8 @@ class Checkout:
                 may_lack = partial or kind == "module"
                 if not (may_lack and new == ABSENT) and not (partial and kind == "list"):
                     found.append(reasons.observed(observation, old, new))
-        return found + [
-            f"{reasons.subject(o)} is a new input" for o in self._matched(name) if o not in locked["inputs"]
-        ]
+        unlocked = (observation for observation in self._matched(name) if observation not in locked["inputs"])
+        return found + [f"{reasons.subject(observation)} is a new input" for observation in unlocked]
 
     def drifts(self, lock: Lock, wanted: dict[str, Name], partial: bool = False) -> dict[str, list[str]]:
         found = {path: self.drift(lock, path, name, partial) for path, name in wanted.items()}

@@ -1,6 +1,6 @@
 """The tasks that a model has for each precision: convert, check, and after a miss, mend."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -111,7 +111,7 @@ class Graph:
         if misses and reference and self.precision != "fp32":
             more = {"compare": model.compare, "tolerance": judge.limits(model, self.precision, measured)}
             try:
-                graph = yield self._conversion("mend", prepared, ranges, reference, **more)
+                graph = yield replace(self._conversion("mend", prepared, ranges, reference, **more), cause=misses[0])
             except StepError:
                 raise StepError("\n".join(["it misses its tolerance, and could not be mended:", *misses])) from None
             measured = yield from self.measure(graph, reference)

@@ -26,6 +26,9 @@ class Kind(NamedTuple):
     banned: tuple[str, ...] = _TENSORRT
 
 
+TRACER_REVISION = 1
+"""Added to the revision of a step that runs the user's code. Raise it when the tracer comes to see more."""
+
 KINDS = {
     "fetch": Kind(1),
     "export": Kind(1, _TORCH),
@@ -51,7 +54,8 @@ def step(function: str, python: Python, tools: dict[str, str] | None = None, **f
     """A step of one of the KINDS, with any further `tools` in its key."""
     kind = KINDS[function]
     tools = {**versions(python, kind.tools), **(tools or {})}
-    return Step(f"enginebuild.steps.{function}", kind.revision, python, tools, banned=kind.banned, **fields)
+    revision = kind.revision + TRACER_REVISION * bool(fields.get("traced") and fields.get("isolated"))
+    return Step(f"enginebuild.steps.{function}", revision, python, tools, banned=kind.banned, **fields)
 
 
 @cache

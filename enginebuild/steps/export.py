@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from enginebuild import usercode
 from enginebuild.core.job import Facts, Job
 from enginebuild.data import inputs
 from enginebuild.errors import StepError
@@ -61,9 +62,8 @@ def _tracing(loaded: modules.Loaded, job: Job, opset: int) -> Tracing:
             outputs = flat.named_outputs([tensor.clone() for tensor in examples.values()])
     except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
         advice = "Check the `shape`, `dtype` and `range` of its inputs, and each profile's min"
-        raise StepError(
-            f"the model fails in PyTorch on {given}: {error}\n{advice}.\n{traceback.format_exc()}"
-        ) from None
+        where = usercode.own_traceback(error)
+        raise StepError(f"the model fails in PyTorch on {given}: {error}\n{advice}.\n{where}".rstrip()) from error
     if loaded.untrained and (spoilt := [name for name, tensor in outputs.items() if tensor.isnan().any()]):
         raise StepError(
             f"the output {spoilt[0]!r} uses weights that the checkpoint lacks ({', '.join(loaded.untrained[:8])}): "
@@ -82,13 +82,7 @@ def _explain(error: Exception, chosen: str, tracing: Tracing, job: Job) -> str:
     lines = [f"the {chosen} exporter failed. {summary[:1500]}"]
     if re.search(r"speciali[sz]ed|static shape", summary):
         lines.append("The model's code fixes a dimension that the spec names: give it a number, or mend the code.")
-    frames = traceback.extract_tb(cause.__traceback__)
-    own = [
-        frame
-        for frame in frames
-        if Path(frame.filename).is_relative_to(Path.cwd()) and "site-packages" not in frame.filename
-    ]
-    lines.append(f"Traceback (the model's own frames):\n{''.join(traceback.format_list(own)).rstrip()}" if own else "")
+    lines.append(usercode.own_traceback(cause))
     other = next(name for name in _EXPORTERS if name != chosen)
     job.phase(f"the {chosen} exporter failed; trying {other}")
     try:

@@ -2,6 +2,7 @@
 
 import os
 import py_compile
+import zipfile
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ from tests.models import ADA, torch_model
 from tests.project import Project
 
 MODEL = """
-import json, os, sys
+import json, os, pkgutil, sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +39,16 @@ def build():
     scale *= float(np.load("scale.npy"))
     scale *= json.loads((Path(__file__).resolve().parents[2] / "outside/more.json").read_text())
     scale *= float(os.environ.get("MODEL_SCALE", 1)) * len(os.listdir("parts")) * (1 + os.path.exists("override.json"))
+    scale *= int(Path("latest").resolve().read_text()) * int(pkgutil.get_data("plugins", "gain"))
+    scale *= len(list(pkgutil.iter_modules(["models/plugins"])))
+    scale *= float(ThreadPoolExecutor().submit(np.loadtxt, "../outside/pooled.txt").result())
+    sys.path.append("vendor.zip")
+    import compiled, zipped
+
+    if not os.path.exists("unpacked"):
+        os.mkdir("unpacked")
+        Path("unpacked/gain").write_text("1")
+    scale *= compiled.GAIN * zipped.GAIN * int(Path("unpacked/gain").read_text())
     with safe_open("extra.safetensors", "pt") as file:
         scale *= float(file.get_tensor("scale"))
     return torch.nn.Sequential(blocks.Scaled(scale), installed.Layer())
@@ -65,6 +77,13 @@ def built(shared):
         "models/unused.py": "",
         "config.json": '{"scale": 3}',
         "parts/one": "",
+        "epoch1": "1",
+        "epoch2": "2",
+        "models/plugins/__init__.py": "",
+        "models/plugins/one.py": "",
+        "models/plugins/gain": "1",
+        "../outside/pooled.txt": "1",
+        "gain.py": "GAIN = 1",
         "notes.txt": "",
         "hidden.txt": "",
         "../outside/neighbour.py": "SCALE = 1",
@@ -75,6 +94,10 @@ def built(shared):
     }
     for name, content in files.items():
         shared.write(name, content)
+    (shared / "latest").symlink_to("epoch1")
+    py_compile.compile(shared / "gain.py", shared / "models/compiled.pyc")
+    with zipfile.ZipFile(shared / "vendor.zip", "w") as archive:
+        archive.write(shared / "gain.py", "zipped.py")
     np.save(shared / "scale.npy", np.float32(1))
     shared.python("""
         import torch, safetensors.torch
@@ -114,6 +137,13 @@ def why(project, **options):
         ("weights.pt", b"other", "weights.pt changed"),
         ("parts/two", "", "folder parts changed"),
         ("override.json", "{}", "override.json appeared"),
+        ("epoch1", "3", "epoch1 changed"),
+        ("models/plugins/gain", "2", "models/plugins/gain changed"),
+        ("models/plugins/two.py", "", "folder models/plugins changed"),
+        ("../outside/pooled.txt", "2", "../outside/pooled.txt changed"),
+        ("vendor.zip", b"other", "vendor.zip changed"),
+        ("models/compiled.pyc", b"other", "models/compiled.pyc changed"),
+        ("unpacked/gain", "2", "unpacked/gain changed"),
         ("hidden.txt", "declared", "hidden.txt changed"),
     ],
 )
@@ -145,6 +175,15 @@ def test_environment_variables(built):
     assert why(built, env={"UNRELATED": "1", "OMP_NUM_THREADS": "1"}) is None
     stored = [path for folder in (built.cache, built / "build") for path in folder.rglob("*") if path.is_file()]
     assert not any(SECRET.encode() in path.read_bytes() for path in stored)
+
+
+def test_a_link_that_the_code_resolves(built):
+    def point(target):
+        (built / "latest").unlink()
+        (built / "latest").symlink_to(target)
+        return why(built)
+
+    assert [point("epoch2"), point("epoch1")] == [["the link latest changed"], None]
 
 
 def test_a_package_upgrade(built):

@@ -2,13 +2,14 @@
 
 import importlib.metadata
 import json
+import os
 import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests.models import ADA, AMPERE, linear, onnx_model
+from tests.models import ADA, AMPERE, hooked, linear, onnx_model
 from tests.project import REPO, bare_python
 
 BASE = "diskcache filelock fsspec pydantic pydantic-core pyyaml annotated-types typing-extensions typing-inspection"
@@ -166,3 +167,13 @@ def test_pruning_keeps_what_the_given_locks_name(origin, checkout, tmp_path):
     rollback = origin.clone(tmp_path / "rollback", tmp_path / "rollback-cache")
     rollback.run("pull", "--onnx")
     assert rollback.manifest == origin.manifest
+
+
+def test_code_is_checked_where_it_is_not_installed(project):
+    hooked(project, ["import net", "try: import overrides", "except ImportError: pass"])
+    project.write("src/net.py", "X = 1")
+    project.run("lock", env={"PYTHONPATH": os.pathsep.join([str(project / "src"), project.env["PYTHONPATH"]])})
+    project.run("lock", "--check")
+    for name, cause in {"src/net.py": "src/net.py changed", "overrides.py": "overrides.py appeared"}.items():
+        with project.edited(name, "X = 2"):
+            assert cause in project.run("lock", "--check", code=1).err

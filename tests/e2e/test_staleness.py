@@ -1,5 +1,7 @@
 """What is in each key and what is not, and what happens to the output folder."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -109,3 +111,46 @@ def test_outputs_that_left_the_spec_are_removed_and_only_ours(project):
     left = {path.relative_to(project / "build").as_posix() for path in (project / "build").glob("[!.]*/*")}
     assert left == {*project.manifest, "kept/notes.txt", "kept/kept.fp32.onnx"}
     assert set(project.manifest) == {"m/m.fp32.onnx", "m/m.fp32.ada.engine", "other/other.fp32.onnx"}
+
+
+def test_code_that_goes_through_the_whole_environment(project):
+    hooked(project, ["dict(os.environ).get('GAIN')"])
+    assert "all of os.environ" in project.run("lock", "--until", "onnx").err
+    project.run("make", "-q", "--until", "onnx", env={"OLDPWD": "/elsewhere"})
+    (reason,) = project.make("-n", env={"GAIN": "3"}).steps["prepare:m"]["reasons"]
+    assert reason.endswith("in which GAIN changed")
+    project.run("lock", "--check", "--until", "onnx", env={"HOME": "/another/machine"})
+
+
+@pytest.mark.parametrize("how", ["literal", "variable", "installed"])
+def test_a_copy_that_reads_the_original_checkout_is_not_served_its_own_files(project, tmp_path, how):
+    folder = {"literal": repr(str(project / "src")), "variable": "os.environ['DATA']", "installed": "net.__path__[0]"}
+    hooked(project, ["import net", f"open(os.path.join({folder[how]}, 'gain')).read()"])
+    package = "src/net" if how == "installed" else "net"
+    for name in ("src/gain", f"{package}/gain", f"{package}/__init__.py"):
+        project.write(name, "1")
+    path = os.pathsep.join([str(project / "src")] * (how == "installed") + [project.env["PYTHONPATH"]])
+    project.env |= {"DATA": str(project / "src"), "PYTHONPATH": path}
+    project.make("--until", "onnx", "--no-check")
+    copy = project.clone(tmp_path / "copy")
+    copy.env = project.env
+    if how == "installed":
+        own = {"PYTHONPATH": path.replace(str(project.root), str(copy.root))}
+        assert copy.make("-n", env=own).steps["prepare:m"]["source"] == "the cache"
+    for name in ("src/gain", f"{package}/gain"):
+        project.write(name, "2")
+    assert "prepare:m" in copy.make("--until", "onnx", "--no-check").built
+
+
+def test_a_reason_is_only_its_cause(project):
+    simple(project).make("--until", "onnx", "--no-check")
+    steps = simple(project, seed=1).make("--until", "onnx", "--no-check").steps
+    assert steps["convert:m:fp32"]["reasons"] == ["m.onnx changed"]
+
+
+def test_a_tighter_tolerance_is_a_reason(project):
+    simple(project, precisions=["fp16"]).make()
+    simple(project, precisions=["fp16"], tolerance={"fp16": 1e-6})
+    for artifact in project.run("status", "--json").json["artifacts"]:
+        assert artifact["status"] == "stale"
+        assert "over the tolerance of 1e-06" in artifact["reasons"][0]
