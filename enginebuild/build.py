@@ -2,9 +2,10 @@
 
 import json
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from enginebuild import plan
+from enginebuild import plan, urls, words
 from enginebuild.core.scheduler import Scheduler
 from enginebuild.core.step import Name, Report
 from enginebuild.deploy import artifact
@@ -70,9 +71,10 @@ class Make:
             except Lost:  # the store has noted which blob, so its step now misses
                 if not tries_left:
                     raise
-        outcome = Outcome(self._reports(), artifacts, self._notes())
+        outcome = Outcome(self._reports(), artifacts)
         if not self.options.dry_run:
             self._remember(outcome)
+        outcome.notes = self._notes()
         return outcome
 
     def _outputs(self, names: list[Name]) -> list[Output]:
@@ -93,17 +95,40 @@ class Make:
         changed = [made for made in artifacts if self._note_placing(made)]
         if self.options.dry_run:
             return artifacts
-        unmade = [output.path for output in self.outputs if output.task not in values]
-        outdated = [p for p in unmade + self._outdated_elsewhere() if publisher.entries.get(p, {}).get("up_to_date")]
-        if changed or outdated or publisher.departed(self._expected) or session.journal.changed:
+        for made in changed:
+            if (other := publisher.other_owner(made.path)) and publisher.misplaced(made.files):
+                fix = "give one of the two specs another `output`"
+                session.listener.warn(
+                    f"this replaces what {Path(other).name} built in {session.shown(made.name.model)}: {fix}"
+                )
+        unmade = [output for output in self.outputs if output.task not in values]
+        left = publisher.departed(self._expected)
+        # After a failure, what has left the spec may be all that there is in place of what failed.
+        doubted = [output.path for output in unmade if not self._is_only_unavailable(output)] + left * bool(unmade)
+        outdated = [
+            path
+            for path in doubted + self._outdated_elsewhere()
+            if publisher.entries.get(path, {}).get("up_to_date") and not publisher.other_owner(path)
+        ]
+        if changed or outdated or (left and not unmade) or session.journal.changed:
             with publisher.locked():
-                departed = publisher.departed(self._expected)
+                departed = [] if unmade else publisher.departed(self._expected)
                 try:
                     publisher.publish(artifacts, outdated, departed)
                 finally:
                     session.journal.save()
             self._removed += departed
         return artifacts
+
+    def _is_only_unavailable(self, output: Output) -> bool:
+        """Whether this machine can't build it, and what it has is what the lock file pins."""
+        tasks = plan.ordered([output.task])
+        failed = [task for task in tasks if self.scheduler.reports[task.name.id].status == "failed"]
+        return (
+            bool(failed)
+            and all(task.blocked for task in failed)
+            and self.session.is_as_pinned(output.path, output.name)
+        )
 
     def _note_placing(self, made: Artifact) -> bool:
         """Whether publishing `made` changes anything. If its step was fresh, that is news for its report."""
@@ -112,7 +137,9 @@ class Make:
         if report.status == "fresh" and misplaced:
             entry = publisher.entries.get(made.path)
             ours = artifact.files_of(entry) if entry else {}
-            report.status, report.source = "stale" if self.options.dry_run else "restored", "the cache"
+            dry, store = self.options.dry_run, self.session.store
+            report.status = "stale" if dry else "restored"
+            report.source = "the cache" if not dry or all(map(store.has_locally, made.files.values())) else None
             for path, fate in misplaced.items():
                 fate = fate if ours.get(path) == made.files[path] or fate == "is missing" else "is out of date"
                 report.reasons.append(f"{self.session.shown(path)} {fate}")
@@ -169,7 +196,13 @@ class Make:
                 r.name.target == name and r.status in ("built", "restored") for r in self.scheduler.reports.values()
             )
             if ran and self.session.spec.targets[name].builder == "auto" and isinstance(builder, Builder):
-                notes.append(f"target {name}: builder auto is {builder.name} {builder.version}, for {builder.gpu}")
+                gpus = builder.gpu if builder.capabilities else "any RTX GPU from Ampere on (portable)"
+                notes.append(f"target {name}: builder auto is {builder.name} {builder.version}, for {gpus}")
+        able = {isinstance(builder, Builder) for builder in self.planner.builders.values()}
+        if able == {True, False} and not self.options.skip_unavailable:
+            notes.append("--skip-unavailable builds just the targets that this machine can")
+        if (remote := self.session.store.remote) and remote.sent:
+            notes.append(f"uploaded {words.counted(len(remote.sent), 'file')} to {urls.public(remote.url)}")
         return notes
 
     def _remember(self, outcome: Outcome) -> None:

@@ -1,6 +1,6 @@
 """Hold the lock file against a checkout, and restore what it pins. No step runs."""
 
-from enginebuild import plan
+from enginebuild import plan, urls
 from enginebuild.build import Outcome
 from enginebuild.core.step import Name, Report
 from enginebuild.deploy import artifact, drift
@@ -40,7 +40,7 @@ def restore(session: Session, names: dict[str, Name], partial: bool) -> Outcome:
         else:
             drifts[path] = [other]
     if drifts:
-        raise Error(f"{lock.path.name} no longer holds; `enginebuild lock` renews it:\n{drift.describe(drifts)}")
+        raise Error(drift.complaint(lock.path.name, drifts))
     artifacts = [lock.artifact(path) for path in names]
     if options.require_verified and (bad := [a.path for a in artifacts if a.details.get("verified") is False]):
         raise Error(f"{bad[0]} was never run on a GPU, and --require-verified was given")
@@ -70,7 +70,10 @@ def _fetch(session: Session, path: str, digest: str) -> None:
         session.store.need(digest)
     except Lost:
         remote = session.store.remote
-        where = (remote.trouble or "the remote has no sound copy") if remote else "no remote is set (--remote URL)"
+        where = "no remote is set (--remote URL)"
+        if remote:
+            fix = "check that address, and that `enginebuild lock` was given it"
+            where = remote.trouble or f"the remote {urls.public(remote.url)} has no sound copy: {fix}"
         raise Error(f"can't restore {session.shown(path)}: it is not in the cache, and {where}") from None
 
 

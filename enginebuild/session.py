@@ -12,7 +12,7 @@ from enginebuild.core.journal import Entry, Journal
 from enginebuild.core.observe import Observer
 from enginebuild.core.scheduler import Scheduler
 from enginebuild.core.step import Listener, Name
-from enginebuild.deploy.artifact import onnx_path
+from enginebuild.deploy.artifact import files_of, onnx_path
 from enginebuild.deploy.lock import Lock
 from enginebuild.deploy.publisher import Publisher
 from enginebuild.errors import Error, UsageError
@@ -82,6 +82,13 @@ class Session:
         from enginebuild.deploy.drift import Checkout
 
         return Checkout(self.spec, self.cache.observer)
+
+    def is_as_pinned(self, path: str, name: Name) -> bool:
+        """Whether a published artifact is the lock file's, and no input that this checkout has says otherwise."""
+        entry, locked = self.publisher.entries.get(path), self.lock.artifacts.get(path)
+        if not entry or not locked or entry["sha256"] != locked["manifest"]["sha256"]:
+            return False
+        return not self.publisher.misplaced(files_of(entry)) and not self.checkout.drift(self.lock, path, name, True)
 
     @property
     def remote_url(self) -> str | None:

@@ -44,8 +44,11 @@ def _standing(make: Make, output: Output) -> Standing:
     errors = [f"{report.name.id}: {report.error}" for report in reports if report.error]
     reasons = list(dict.fromkeys(reason for report in reports if report.status == "stale" for reason in report.reasons))
     path = session.shown(output.path)
+    if any(task.blocked for task in tasks):
+        pinned = [f"it is as {session.lock_path.name} pins it"] * session.is_as_pinned(output.path, output.name)
+        return Standing(output.name, path, "unavailable", pinned + errors, entry)
     if errors:
-        return Standing(output.name, path, "unavailable" if any(t.blocked for t in tasks) else "failed", errors, entry)
+        return Standing(output.name, path, "failed", errors, entry)
     if not (session.publisher.folder / output.path).exists():
         return Standing(output.name, path, "missing", reasons, None)
     return Standing(output.name, path, "stale" if reasons else "fresh", reasons, entry)

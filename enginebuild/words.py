@@ -1,6 +1,10 @@
-"""Lists in messages, cut to a length that can be read."""
+"""Counts and lists, as messages have them."""
 
 from collections.abc import Sequence
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def few(names: Sequence[str], most: int = 3) -> str:

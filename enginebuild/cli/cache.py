@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from enginebuild import words
 from enginebuild.cli import flags, text
 from enginebuild.deploy.lock import Lock
 from enginebuild.errors import UsageError
@@ -35,27 +36,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with contextlib.closing(Store(cache_folder(), lambda words: text.say(f"warning: {words}", error=True))) as store:
-        facts, words = args.action(store, args)
+    with contextlib.closing(Store(cache_folder(), text.warn)) as store:
+        facts, summary = args.action(store, args)
     if args.json:
         text.print_json({"version": 1, **facts})
     else:
-        text.say(words)
+        text.say(summary)
     return int(bool(facts.get("damaged")))
 
 
 def _info(store: Store, args: argparse.Namespace) -> Result:
     """Say where the cache is, and how large."""
     found = upkeep.info(store)
-    held = f"{text.counted(found['files'], 'file')} of {text.counted(found['steps'], 'step')}"
-    return (found, f"{found['folder']}: {text.size(found['size'])} in {held}, and {text.counted(found['pins'], 'pin')}")
+    held = f"{words.counted(found['files'], 'file')} of {words.counted(found['steps'], 'step')}"
+    return (
+        found,
+        f"{found['folder']}: {text.size(found['size'])} in {held}, and {words.counted(found['pins'], 'pin')}",
+    )
 
 
 def _verify(store: Store, args: argparse.Namespace) -> Result:
     """Read every file of the cache, and remove those that are damaged."""
     count, damaged = upkeep.verify(store)
     verdict = f"removed {len(damaged)} damaged, which `make` will build again" if damaged else "all are sound"
-    return {"files": count, "damaged": damaged}, f"read {text.counted(count, 'file')}: {verdict}"
+    return {"files": count, "damaged": damaged}, f"read {words.counted(count, 'file')}: {verdict}"
 
 
 def _gc(store: Store, args: argparse.Namespace) -> Result:
@@ -80,7 +84,7 @@ def _prune(store: Store, args: argparse.Namespace) -> Result:
 
 def _removed(removed: upkeep.Removed, args: argparse.Namespace) -> Result:
     verb = "would remove" if args.dry_run else "removed"
-    return vars(removed), f"{verb} {text.counted(removed.files, 'file')}, {text.size(removed.size)}"
+    return vars(removed), f"{verb} {words.counted(removed.files, 'file')}, {text.size(removed.size)}"
 
 
 def _read(parse: Callable[[str], Any]) -> Callable[[str], Any]:

@@ -5,7 +5,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from enginebuild import plan
+from enginebuild import plan, words
 from enginebuild.cli import flags, text
 from enginebuild.core.step import Recipe, Task
 from enginebuild.errors import Error, UsageError
@@ -67,10 +67,10 @@ def _diagnose(session: Session, engine: Engine, randomise: bool) -> Result:
 
 
 def _summary(facts: dict[str, Any], folder: Path) -> str:
-    count, builds = len(facts["nodes"]), text.counted(facts["builds"], "build")
+    count, builds = len(facts["nodes"]), words.counted(facts["builds"], "build")
     return "\n".join(
         [
-            f"Shrunk from {text.counted(facts['of'], 'node')} to {count}, in {builds}:",
+            f"Shrunk from {words.counted(facts['of'], 'node')} to {count}, in {builds}:",
             *(f"  {node}" for node in facts["nodes"][:10]),
             "",
             "\n\n".join(filter(None, [facts["explanation"], facts["failure"]])),

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     versions |= {name: version for name in _PACKAGES.split() if (version := python.version_of(name))}
     with contextlib.closing(Store(cache_folder(), found.append)) as store:
         cache = upkeep.info(store)
-        cache["free"] = shutil.disk_usage(store.folder).free if store.folder.exists() else 0
+        cache["free"] = shutil.disk_usage(next(filter(Path.exists, (store.folder, *store.folder.parents)))).free
     document = {
         "version": 1,
         "versions": versions,

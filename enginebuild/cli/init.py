@@ -1,23 +1,18 @@
 """`enginebuild init`."""
 
 import argparse
-import contextlib
 import os
 import re
 from pathlib import Path
 from typing import Any
 
-from enginebuild import spec, starter
+from enginebuild import spec, starter, urls
 from enginebuild.cli import flags, text
-from enginebuild.core import toolchain
-from enginebuild.core.runner import run_once
-from enginebuild.errors import StepError, UsageError
-from enginebuild.plan import kinds
-from enginebuild.starter import Draft, trtexec
-from enginebuild.store import cache_folder
-from enginebuild.store.local import Store
+from enginebuild.errors import UsageError
+from enginebuild.spec import reader
+from enginebuild.starter import Draft, drafts
 
-_KINDS = "an ONNX file, a hub model such as microsoft/resnet-50, or file.py:factory"
+_KINDS = "an ONNX file or its URL, a hub model such as microsoft/resnet-50, or file.py:factory"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +20,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
     flag("source", nargs="?", metavar="SOURCE", help=_KINDS)
     flag("--weights", metavar="FILE", help="the checkpoint for a factory")
+    flag("--key", metavar="NAME", help="which state dict to take, where the checkpoint has several")
+    flag("--arg", type=_argument, action="append", default=[], metavar="NAME=VALUE", help="an argument of the factory")
     flag("--from-trtexec", metavar="COMMAND", help="a whole trtexec command line, in quotes")
     flag("--name", help="what to call the model")
 
@@ -32,14 +29,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     path = Path(args.file or spec.NAMES[0])
     if taken := next((name for name in ([args.file] if args.file else spec.NAMES) if os.path.lexists(name)), None):
-        raise UsageError(f"{taken} exists, and is never overwritten: name another file with -f")
+        fix = "name another file with -f, and copy its model across if you want one spec"
+        raise UsageError(f"{taken} exists, and is never overwritten: {fix}")
     if bool(args.source) == bool(args.from_trtexec):
         raise UsageError(f"give one thing to start from: {_KINDS}; or --from-trtexec")
     root = path.absolute().parent
-    draft = (
-        _from_trtexec(args.from_trtexec, root) if args.from_trtexec else _from_source(args.source, args.weights, root)
-    )
-    draft.name = starter.name_from(args.name, 80) if args.name else starter.name_from(draft.name, 24)
+    draft = drafts.of_trtexec(args.from_trtexec, root) if args.from_trtexec else _from_source(args, root)
+    whole, draft.name = starter.name_from(draft.name, 80), starter.name_from(draft.name, 24)
+    if args.name:
+        draft.name = starter.name_from(args.name, 80)
+    elif draft.name != whole:
+        draft.notes.append(
+            f"the model is called {draft.name} for short, as its name is in every path; you may rename it"
+        )
+    if any((root / name).exists() for name in spec.NAMES):
+        draft.output = f"build-{path.stem}"
     root.mkdir(parents=True, exist_ok=True)
     with path.open("x", encoding="utf-8") as file:
         file.write(draft.text())
@@ -48,85 +52,29 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _from_source(source: str, weights: str | None, root: Path) -> Draft:
-    file, _, function = source.rpartition(":")
-    is_factory = re.fullmatch(r".+\.py|\w\w+(\.\w+)*", file) and not os.path.exists(source)
-    if weights and not is_factory:
-        raise UsageError("--weights goes with file.py:factory")
-    if is_factory:
-        return _from_factory(file, function, weights, root)
+def _from_source(args: argparse.Namespace, root: Path) -> Draft:
+    source = re.sub(r"^https://huggingface\.co/([\w.-]+/[\w.-]+)(/tree/main)?/?$", r"\1", args.source)
     if source.endswith((".py", ".pt", ".pth", ".ckpt", ".safetensors")):
         raise UsageError("name the function that makes the model, and its checkpoint: file.py:name --weights FILE")
-    if os.path.isfile(source) or source.lower().endswith(".onnx"):
-        found = _describe({"path": _existing(source, Path.cwd())}, "onnx-graphsurgeon")
-        draft = Draft(Path(source).stem, {"onnx": _existing(source, root)}, found["inputs"])
-        if whole := [each["name"] for each in found["inputs"] if each["dtype"].startswith("int")]:
-            draft.notes.append(
-                f"checks will give {', '.join(whole)} only 0 and 1, until you set a `range` or `samples`"
-            )
-    else:
-        found = _describe({"repo": source}, "transformers", "torch")
-        hub = {"repo": _relative(source, root) or source, "class": found["class"]}
-        draft = Draft(Path(source).name, {"huggingface": hub, "call": found["call"]}, found["inputs"])
-    draft.outputs, draft.profiles = found["outputs"], starter.starting_profiles(draft.inputs, found.get("ranges", {}))
-    return draft
+    if args.key and not args.weights:
+        raise UsageError("--key picks from a checkpoint: add --weights")
+    is_file = os.path.isfile(source) or urls.is_url(source)
+    if not is_file and re.fullmatch(r".+\.py|\w\w+(\.\w+)*", source.rpartition(":")[0]):
+        more = {name: value for name, value in {"key": args.key, "args": dict(args.arg)}.items() if value}
+        return drafts.of_factory(source, args.weights, more, root)
+    if args.weights or args.arg:
+        raise UsageError("--weights and --arg go with file.py:factory")
+    if is_file or source.lower().endswith(".onnx"):
+        return drafts.of_onnx(source, root)
+    return drafts.of_hub(source, root)
 
 
-def _from_factory(file: str, function: str, weights: str | None, root: Path) -> Draft:
-    def keys(folder: Path) -> dict[str, Any]:
-        factory = f"{_existing(file, folder) if file.endswith('.py') else file}:{function}"
-        return {"factory": factory} | ({"weights": _existing(weights, folder)} if weights else {})
-
-    found = _describe({"torch": {**keys(Path.cwd()), "wrap": None, "call": {}, "outputs": []}}, "torch")
-    profiles = starter.starting_profiles(found["inputs"], found.get("ranges", {}))
-    draft = Draft(Path(file).stem, {"torch": keys(root)}, found["inputs"], profiles, outputs=found["outputs"])
-    ran = "it ran on none of the shapes tried: correct" if found.get("failed") else "it runs on these guesses: check"
-    draft.notes.append(f"{ran} {', '.join(each['name'] + ' ' + starter.flow(each['shape']) for each in draft.inputs)}")
-    if not weights:
-        draft.notes.append(
-            "it has the weights that the factory gives it; for a checkpoint, add `weights` under `torch`"
-        )
-    return draft
-
-
-def _from_trtexec(line: str, root: Path) -> Draft:
-    command = trtexec.parse(line, lambda path: _relative(path, root))
-    shaped, profiles = trtexec.dimensions(command)
-    draft = Draft(Path(command.onnx).stem, {"onnx": command.onnx, "options": command.options}, profiles=profiles)
-    draft.inputs = [{"name": name, "shape": shape} for name, shape in shaped.items()]
-    draft.precisions = list(dict.fromkeys(command.precisions)) or ["fp32"]
-    draft.notes = [f"not carried over: {flag}" for flag in command.dropped]
-    if not (root / command.onnx).is_file():
-        draft.notes.append(f"{command.onnx} is not here, and `make` will need it")
-    elif not shaped:
-        draft.inputs = _describe({"path": str(root / command.onnx)}, "onnx-graphsurgeon")["inputs"]
-        draft.profiles = starter.starting_profiles(draft.inputs, {})
-    if {"int8", "fp8"} & set(draft.precisions):
-        draft.keys["calibration"] = "calibration/*.npz"
-        draft.notes.append("put real inputs in calibration/*.npz, as arrays by input name: quantising needs them")
-    return draft
-
-
-def _describe(params: dict[str, Any], *needed: str) -> dict[str, Any]:
-    """Ask a worker, as this process imports neither torch nor onnx."""
-    python = toolchain.own()
-    kinds.versions(python, needed)
-    with contextlib.closing(Store(cache_folder(), print)) as store, store.scratch() as folder:
-        try:
-            step = kinds.step("describe", python, params=params, isolated=True)
-            return run_once(step, Path.cwd(), store, folder / "log").facts
-        except StepError as error:
-            raise UsageError(f"can't start from that: {error}") from None
-
-
-def _relative(path: str, root: Path) -> str | None:
-    path = os.path.expanduser(path.replace("\\", "/"))
-    if not os.path.exists(path):
-        return None
-    return Path(os.path.relpath(path, root) if Path(path).absolute().is_relative_to(Path.cwd()) else path).as_posix()
-
-
-def _existing(path: str, root: Path) -> str:
-    if found := _relative(path, root):
-        return found
-    raise UsageError(f"{path} does not exist")
+def _argument(given: str) -> tuple[str, Any]:
+    """The value is read as the spec would read it."""
+    name, equals, value = given.partition("=")
+    try:
+        if name.isidentifier() and equals:
+            return name, reader.resolved(reader.read(value.encode(), name))
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    raise argparse.ArgumentTypeError(f"write it like num_classes=10, not {given!r}")

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from enginebuild import locking, pulling
+from enginebuild import locking, pulling, words
+from enginebuild.build import Outcome
 from enginebuild.cli import flags, text
 from enginebuild.deploy import artifact, drift
 from enginebuild.session import Session
@@ -22,18 +23,20 @@ def run(args: argparse.Namespace) -> int:
         if args.gate:
             return _check(session, args.json)
         if args.merge:
-            document, lock = {"version": 1, "ok": True, "steps": []}, locking.merge(session, args.merge)
+            outcome, lock = Outcome([]), locking.merge(session, args.merge)
         else:
             outcome, lock = locking.update(session)
-            document = outcome.to_json()
+        if not session.remote_url and not args.merge:
+            outcome.notes.append("no remote is set, so no other machine can pull them: add --remote URL")
         lacking = [path for path in artifact.expected(session.spec) if path not in lock.artifacts]
     if args.json:
-        text.print_json({**document, "unlocked": lacking})
-    if not document["ok"]:
+        text.print_json({**outcome.to_json(), "unlocked": lacking})
+    if not outcome.ok:
         text.say(f"enginebuild: a step failed, so {lock.path.name} is as it was", error=True)
         return 1
     rest = f"; not yet locked: {text.some(lacking)}" if lacking else ""
-    text.say(f"{lock.path.name} pins {text.counted(len(lock.artifacts), 'artifact')}{rest}", args.json)
+    pins = f"{lock.path.name} pins {words.counted(len(lock.artifacts), 'artifact')}{rest}"
+    text.say("\n".join([pins, *outcome.notes]), args.json)
     return 0
 
 
@@ -42,7 +45,7 @@ def _check(session: Session, as_json: bool) -> int:
     if as_json:
         text.print_json({"version": 1, "ok": not drifts, "drift": drifts})
     if drifts:
-        text.say(f"{name} is out of date; `enginebuild lock` renews it:\n{drift.describe(drifts)}", error=True)
+        text.say(drift.complaint(name, drifts), error=True)
     else:
         text.say(f"{name} fits the spec and the inputs", as_json)
     return int(bool(drifts))

@@ -2,7 +2,7 @@
 
 import argparse
 
-from enginebuild import pulling
+from enginebuild import pulling, words
 from enginebuild.cli import flags, text
 
 
@@ -23,6 +23,6 @@ def run(args: argparse.Namespace) -> int:
         text.print_json(outcome.to_json())
     lines = [f"pulled {report.path}" for report in outcome.having("restored")]
     text.say(
-        "\n".join(lines) or f"nothing to do: {text.counted(len(outcome.artifacts), 'artifact')} as pinned", args.json
+        "\n".join(lines) or f"nothing to do: {words.counted(len(outcome.artifacts), 'artifact')} as pinned", args.json
     )
     return 0

@@ -1,23 +1,33 @@
 """What a build came to, in words and tables."""
 
+import re
+
+from enginebuild import words
 from enginebuild.build import Outcome
 from enginebuild.cli import text
 from enginebuild.deploy.artifact import Entry, largest_error
 from enginebuild.survey import Standing
 
-COLUMNS = ["artifact", "status", "size", "error", ""]
+COLUMNS = ["artifact", "status", "size", "max error", "note"]
 
 
 def row(standing: Standing) -> list[str]:
     entry = standing.entry
     figures = [text.size(entry["size"]), _accuracy(entry)] if entry else ["", ""]
     note = text.some(standing.reasons, 2) or (_verification(entry) if entry else "")
-    return [standing.path, standing.status, *figures, note.partition("\n")[0]]
+    return [standing.path, standing.status, *figures, _headline(note)]
+
+
+def _headline(note: str) -> str:
+    """The first line, and the next if that one only leads up to it."""
+    return re.sub(r":\n\s*", ": ", note).partition("\n")[0]
 
 
 def _accuracy(entry: Entry) -> str:
     error = largest_error(entry)
-    return "unchecked" if error is None else f"{error:.2g}"
+    if error is None:
+        return "unchecked"
+    return f"{error:.2g}" + " (ONNX)" * (entry["kind"] != "onnx" and not entry["verified"])
 
 
 def _verification(entry: Entry) -> str:
@@ -39,7 +49,7 @@ def stale(outcome: Outcome) -> str:
 
 def up_to_date(outcome: Outcome) -> str:
     engines = [made.details for made in outcome.artifacts if made.kind == "engine"]
-    what = text.counted(len(engines), "engine") if engines else text.counted(len(outcome.artifacts), "ONNX file")
+    what = words.counted(len(engines), "engine") if engines else words.counted(len(outcome.artifacts), "ONNX file")
     unverified = sum(not engine["verified"] for engine in engines)
     skipped = sum(report.name.kind == "engine" for report in outcome.having("skipped"))
     remarks = [f"{unverified} not verified"] * bool(unverified) + [f"{skipped} skipped"] * bool(skipped)
@@ -68,5 +78,6 @@ def _remarks(entry: Entry) -> list[str]:
     found = [f"{model}: repaired with {r['name']} (x{r['count']}): {r['summary']}" for r in entry["rewrites"]]
     if entry["kind"] == "onnx" and entry["kept"]:
         share = f"{entry['share']:.0%} of the weights are {entry['precision']}"
-        found.append(f"{model}:{entry['precision']}: {share}; kept in higher precision: {text.some(entry['kept'])}")
+        kept = f"nodes kept in higher precision: {words.few(entry['kept'])}"
+        found.append(f"{model}:{entry['precision']}: {share}; {kept}")
     return found

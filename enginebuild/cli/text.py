@@ -19,6 +19,10 @@ def say(text: str, error: bool = False) -> None:
     print(printable(text), file=sys.stderr if error else sys.stdout, flush=True)
 
 
+def warn(text: str) -> None:
+    say(f"warning: {text}", error=True)
+
+
 def print_json(document: Any) -> None:
     print(json.dumps(document))
 
@@ -34,10 +38,6 @@ def size(count: float) -> str:
             break
         count /= 1024
     return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def some(items: Sequence[str], most: int = 3) -> str:

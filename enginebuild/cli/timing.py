@@ -94,13 +94,13 @@ def _import(args: argparse.Namespace) -> None:
     context = {"gpu": dataclasses.asdict(card)}
     python = machine.python(args.python)
     step = kinds.step("absorb", python, params=params, context=context, gpus=(card.uuid,))
-    with contextlib.closing(Store(cache_folder(), _warn)) as store:
+    with contextlib.closing(Store(cache_folder(), text.warn)) as store:
         try:
             result = run_once(step, Path.cwd(), store, store.log("timing-import"))
         except Error as error:
             raise Error(f"{args.file} was not imported: {error}") from None
     for warning in result.warnings:
-        _warn(warning)
+        text.warn(warning)
     text.say(f"merged {args.file} into {Shelf(cache_folder(), **result.facts)}")
 
 
@@ -138,7 +138,3 @@ def _describe(shelf: Shelf) -> dict[str, Any]:
         "latencies": shelf.latencies(),
         "durations": timing.durations(shelf.cache, shelf.gpu),
     }
-
-
-def _warn(message: str) -> None:
-    text.say(f"warning: {message}", error=True)

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from enginebuild import plan, spec
+from enginebuild import plan, spec, words
 from enginebuild.cli import flags, text
 from enginebuild.errors import UsageError
 from enginebuild.spec.resolved import Model, Spec, code_files
@@ -29,8 +29,8 @@ def run(args: argparse.Namespace) -> int:
     for file, valid in found:
         goals += (own := [name.goal for name in plan.select(valid)])
         for absent in dict.fromkeys(path for model in valid.models.values() for path in _absent(valid, model)):
-            text.say(f"warning: {absent} is not here, and `make` will need it", error=True)
-        counts = f"{text.counted(len(valid.models), 'model')}, {text.counted(len(own), 'engine')}"
+            text.warn(f"{absent} is not here, and `make` will need it")
+        counts = f"{words.counted(len(valid.models), 'model')}, {words.counted(len(own), 'engine')}"
         text.say(f"{Path(file or valid.path.name)} is valid: {counts}", args.json)
     if args.json:
         text.print_json({"version": 1, "ok": True, "goals": goals})

@@ -129,6 +129,12 @@ def describe(drifts: dict[str, list[str]]) -> str:
     return "\n".join(f"  {words.few(affected)}: {cause}" for cause, affected in paths.items())
 
 
+def complaint(lock: str, drifts: dict[str, list[str]]) -> str:
+    lacks = any(cause.endswith(" was removed") for causes in drifts.values() for cause in causes)
+    hint = "\nIf this checkout never had that file, fetch it or its Git LFS pointer; only `pull` does without." * lacks
+    return f"{lock} is out of date; `enginebuild lock` renews it:\n{describe(drifts)}{hint}"
+
+
 def _homeless(text: str, after: str) -> str:
     return text.replace(after + _HOME, f"{after}~/") if _HOME != "/" else text
 

@@ -29,9 +29,8 @@ class Publisher:
     def __init__(self, spec: Spec, store: Store) -> None:
         self.folder, self._store = spec.output, store
         self.private = self.folder / PRIVATE
-        self._spec = Path(
-            os.path.relpath(spec.path, spec.output) if spec.path.drive == spec.output.drive else spec.path
-        )
+        near = spec.path.drive == spec.output.drive
+        self._spec = Path(os.path.relpath(spec.path, spec.output) if near else spec.path).as_posix()
         self.entries = self._read()
         store.spares |= {d: f"{self.folder}/{p}" for e in self.entries.values() for p, d in files_of(e).items()}
 
@@ -46,8 +45,12 @@ class Publisher:
 
     def departed(self, expected: Collection[str]) -> list[str]:
         """The artifacts that have left the spec. Another spec's stay, for as long as that spec does."""
-        left = {path: entry["spec"] for path, entry in self.entries.items() if path not in expected}
-        return [p for p, spec in left.items() if spec == self._spec.as_posix() or not (self.folder / spec).exists()]
+        return [path for path in self.entries if path not in expected and not self.other_owner(path)]
+
+    def other_owner(self, path: str) -> str | None:
+        """The spec that published `path`, if that is another one, and still there."""
+        spec = self.entries[path]["spec"] if path in self.entries else self._spec
+        return spec if spec != self._spec and (self.folder / spec).exists() else None
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -63,6 +66,8 @@ class Publisher:
         if unsafe := [path for path in wanted if not is_safe(path)]:
             raise Error(f"refusing to write {unsafe[0]!r}: it is not a plain path inside the output folder")
         misplaced = self.misplaced(wanted)
+        if folder := next((self.folder / path for path in misplaced if (self.folder / path).is_dir()), None):
+            raise Error(f"{folder} is a folder, where a file is to go: move it away")
         owned = {path: digest for entry in self.entries.values() for path, digest in files_of(entry).items()}
         replaced = [artifact.path for artifact in artifacts if not misplaced.keys().isdisjoint(artifact.files)]
         if marked := [path for path in (*outdated, *replaced) if self.entries.get(path, {}).get("up_to_date")]:
@@ -100,7 +105,7 @@ class Publisher:
                 (self.folder / parent).rmdir()
 
     def _entry(self, artifact: Artifact, size: int) -> Entry:
-        return {**artifact.entry(size), "spec": self._spec.as_posix(), "up_to_date": True}
+        return {**artifact.entry(size), "spec": self._spec, "up_to_date": True}
 
     def _read(self) -> dict[str, Entry]:
         listed = (files.read_json(self.folder / MANIFEST, FORMAT) or {}).get("artifacts")

@@ -22,7 +22,7 @@ pre { background: #f6f8fa; padding: .8rem; overflow-x: auto; white-space: pre-wr
 svg { max-width: 100%; height: auto; font-size: 12px } .plots { display: flex; flex-wrap: wrap; gap: 1rem 2rem }
 .tag { padding: .05rem .5rem; border-radius: .6rem }
 """
-COLUMNS = ["artifact", "status", "size", "error", "latency", "note"]
+COLUMNS = ["artifact", "status", "size", "max error", "latency", "note"]
 
 
 @dataclass(frozen=True)

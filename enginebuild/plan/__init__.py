@@ -45,7 +45,8 @@ def select(spec: Spec, goals: Sequence[str] = (), targets: Sequence[str] = ()) -
     for patterns in (goals, [f"*:*:{target}" for target in targets]):
         found = {goal: {name for name in every if _matches(goal, name)} for goal in patterns}
         for goal in (goal for goal, names in found.items() if not names):
-            known = words.few(sorted(name.goal for name in every), 12)
+            choices = {name.goal if patterns is goals else str(name.target) for name in every}
+            known = words.few(sorted(choices), 12)
             raise UsageError(f"nothing matches {goal.removeprefix('*:*:')!r}; there is {known}")
         every = [name for name in every if not found or any(name in names for names in found.values())]
     return every

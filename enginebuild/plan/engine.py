@@ -97,6 +97,11 @@ class Engine:
     def profiles(self, graph: Checked) -> dict[str, Profile]:
         return graph.prepared.profiles[self.target]
 
+    def aliases(self, graph: Checked) -> dict[str, str]:
+        """The spec's names for the parameters of its steps."""
+        profiles = {f"profiles.{index}": f"profiles.{name}" for index, name in enumerate(self.profiles(graph))}
+        return {"inputs": "", "may_adapt": "", "feeds": "inputs", **profiles}
+
     def build_step(self, graph: Checked, model: Result, function: str = "engine", **fields: Any) -> Step:
         builder, options = self.builder, self.build.options
         params = {"capabilities": builder.capabilities, "options": options, **fields.pop("params", {})}
@@ -136,11 +141,7 @@ class Engine:
                 "gpu": card and asdict(card),
                 **fields.pop("context", {}),
             },
-            aliases={
-                "inputs": "",
-                "may_adapt": "",
-                **{f"profiles.{i}": f"profiles.{n}" for i, n in enumerate(profiles)},
-            },
+            aliases=self.aliases(graph),
             gpus=tuple(each.uuid for each in builder.gpus) if card else (),
             isolated=bool(self.build.options.get("plugins")),  # a plugin can't be unloaded
             timeout=self.build.timeout,

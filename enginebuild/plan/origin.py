@@ -64,6 +64,13 @@ class Home:
         torch = {**source, "wrap": model.wrap, "call": model.call, "inputs": described, "outputs": model.outputs}
         return Origin({"torch": torch}, inputs, reads)
 
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        """The spec's names for the parameters of the steps that run the model."""
+        kind, inputs = self.model.kind, {f"inputs.{i}": f"inputs.{name}" for i, name in enumerate(self.model.inputs)}
+        beside = {f"{kind}.{key}": key for key in ("wrap", "call", "inputs", "outputs")}
+        return {"torch": kind, "feeds": "inputs", "examples": "traced sizes", **beside, **inputs}
+
     def _fetch_commit(self) -> Recipe:
         params = {"repo": self._hub_name, "revision": self.model.source.get("revision", "main")}
         python = self.machine.python(self.model.python)

@@ -104,9 +104,8 @@ class Source:
             fields |= {"isolated": True, "preload": ("torch",)}
         fields |= {"params": params, "inputs": inputs, "reads": reads, "traced": "path" in params}
         generator = samples.get("generator") if samples else None
-        return self.step(
-            "reference", generator, cache=self.measuring, aliases={"signature": "", "samples.files": ""}, **fields
-        )
+        aliases = {**self._home.aliases, "signature": "", "samples.files": "", "sizes": "checked sizes"}
+        return self.step("reference", generator, cache=self.measuring, aliases=aliases, **fields)
 
     def prepared(self, result: Result, origin: Origin | None, bounds: dict[str, list[int]]) -> Prepared:
         inputs = result.facts["inputs"]
@@ -128,7 +127,7 @@ class Source:
         dims += [dim for feed in self.feeds.values() for dim in feed.get("values", ())]
         examples = sizes.examples(self.model, shapes.names(dims))
         params = {**origin.params, "export": self.model.export, "examples": examples, "feeds": self.feeds}
-        fields = {"params": params, "inputs": origin.inputs, "reads": origin.reads, "aliases": {"torch": "model"}}
+        fields = {"params": params, "inputs": origin.inputs, "reads": origin.reads, "aliases": self._home.aliases}
         return origin, (yield self.step("export", isolated=True, preload=("torch",), **fields))
 
     def _prepare_exported(self, export: tuple[Origin, Result]) -> Recipe:

@@ -46,4 +46,4 @@ class Package:
             "shape_tensors": [name for name, feed in engine.source.feeds.items() if "values" in feed],
             "profiles": list(engine.profiles(graph).values()),
         }
-        return verified, (yield engine.source.step("package", params=params))
+        return verified, (yield engine.source.step("package", params=params, aliases=engine.aliases(graph)))

@@ -23,7 +23,9 @@ def of_hub(repo: str) -> Facts:
     try:
         config = transformers.AutoConfig.from_pretrained(repo)
     except (OSError, ValueError) as error:
-        raise StepError(f"{repo} is no file, and no model that transformers can read: {error}") from None
+        raise StepError(
+            f"there is no file {repo} here, and no such model for transformers, which says: {error}"
+        ) from None
     name = next((n for n in config.architectures or () if hasattr(transformers, n)), "AutoModel")
     main = getattr(getattr(transformers, name), "main_input_name", "input_ids")
     longest = min(getattr(config, "max_position_embeddings", 512), 512)

@@ -63,7 +63,9 @@ def _made(description: dict[str, Any], job: Job) -> Any:
     if reference := description.get("factory"):
         factory = usercode.load(reference)
         _seed()
-        made = factory if isinstance(factory, torch.nn.Module) else factory(**description.get("args", {}))
+        made = (
+            factory if isinstance(factory, torch.nn.Module) else _call(factory, reference, description.get("args", {}))
+        )
         module = _plain(made, reference)
     if "weights" not in description:
         return module
@@ -74,6 +76,17 @@ def _made(description: dict[str, Any], job: Job) -> Any:
         return _plain(checkpoint.whole_module(content, label, description.get("key")), label).float()
     checkpoint.load_into(module, content, label, description.get("key"))
     return module
+
+
+def _call(factory: Any, reference: str, args: dict[str, Any]) -> Any:
+    try:
+        return factory(**args)
+    except TypeError as error:
+        if usercode.own_traceback(error) or "argument" not in str(error):
+            raise
+        raise StepError(
+            f"{reference} can't be called with these `args` ({', '.join(args) or 'none'}): {error}"
+        ) from error
 
 
 def _plain(module: Any, origin: str) -> Any:
@@ -113,6 +126,16 @@ def _program(path: Path, label: str) -> Loaded:
     return Loaded(programs.Positional(program), program)
 
 
+def _downloaded(kind: Any, repo: str, args: dict[str, Any]) -> Any:
+    try:
+        return kind.from_pretrained(repo, **args)
+    except OSError as error:
+        if "does not appear to have a file named" not in str(error):
+            raise
+        onnx = f"https://huggingface.co/{repo}/resolve/main/PATH.onnx"
+        raise StepError(f"{error}\nIf it has only ONNX files, use `onnx: {onnx}` as the source.") from error
+
+
 def _pretrained(description: dict[str, Any]) -> Loaded:
     package, _, name = description.get("class", "AutoModel").rpartition(".")
     kind = getattr(importlib.import_module(package or "transformers"), name, None)
@@ -126,7 +149,7 @@ def _pretrained(description: dict[str, Any]) -> Loaded:
         if not description["revision"]:
             raise
         print(f"not all of it has been downloaded: {error}")
-        module, info = kind.from_pretrained(description["repo"], **args)  # type: ignore[union-attr]
+        module, info = _downloaded(kind, description["repo"], args)
     if not {"dtype", "torch_dtype"} & args.keys():
         module.float()
     untrained = {name: p for name, p in module.named_parameters() if name in info["missing_keys"]}

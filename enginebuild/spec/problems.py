@@ -77,7 +77,7 @@ class Problems:
 def _describe(error: Any, schema: type[BaseModel]) -> str:
     kind, keys, given = error["type"], error["loc"], error["input"]
     if kind == "extra_forbidden":
-        return f"unknown key; {suggestion(keys[-1], _fields(_section_at(schema, keys[:-1])))}"
+        return f"unknown key; {_where_or_what(keys[-1], _section_at(schema, keys[:-1]))}"
     if kind == "missing" and isinstance(keys[-1], str):
         return f"add the key `{keys[-1]}`: {_fields(_section_at(schema, keys[:-1]))[keys[-1]].description}"
     if kind == "literal_error":
@@ -90,6 +90,21 @@ def _describe(error: Any, schema: type[BaseModel]) -> str:
     if kind == "too_short" and not given:
         return "name at least one, or remove the key"
     return str(error["msg"]).removeprefix("Value error, ").replace("Input should", "it should")
+
+
+def _where_or_what(key: str, section: type[BaseModel]) -> str:
+    """A key that is unknown here may belong one level down."""
+    homes = [f"`{name}`" for name, info in _fields(section).items() if key in _keys_under(info.annotation)]
+    close = suggestion(key, _fields(section))
+    if not homes:
+        return close
+    return f"{close} Or " * close.endswith("?") + f"it belongs under {' or '.join(homes)}"
+
+
+def _keys_under(kind: Any) -> set[str]:
+    if inner := typing.get_args(kind):
+        return set() if typing.get_origin(kind) is dict else set().union(*map(_keys_under, inner))
+    return set(_fields(kind)) if isinstance(kind, type) and issubclass(kind, BaseModel) else set()
 
 
 def _fields(section: type[BaseModel]) -> dict[str, Any]:

@@ -10,11 +10,12 @@ from enginebuild import shapes
 _HEAD = """\
 # Build with `enginebuild make`. `enginebuild schema` describes every key, for completion in editors.
 version: 1
+output: {output}  # keep it out of git
 
 # With no `targets`, engines are built for this machine. Name others like this:
 # targets:
-#   ada: {builder: tensorrt-rtx, gpu: sm89}
-#   h100: {builder: tensorrt, gpu: H100}
+#   ada: {{builder: tensorrt-rtx, gpu: sm89}}
+#   h100: {{builder: tensorrt, gpu: H100}}  # built only where that GPU is
 
 models:
 """
@@ -34,6 +35,7 @@ class Draft:
     """Those that it is known to have."""
     notes: list[str] = field(default_factory=list)
     """What the user should know or do."""
+    output: str = "build"
 
     def text(self) -> str:
         lines = [f"{key}: {flow(value)}" for key, value in self.keys.items() if value]
@@ -48,7 +50,11 @@ class Draft:
             f"precisions: {flow(self.precisions)}  # also fp32, fp16, bf16, int4; with `calibration`, int8 and fp8"
         )
         lines.append("# samples: data/*.npz  # real inputs, by name, make the accuracy check mean more")
-        return _HEAD + f"  {flow(self.name)}:\n" + "".join(f"    {line}\n" for line in lines)
+        return (
+            _HEAD.format(output=flow(self.output))
+            + f"  {flow(self.name)}:\n"
+            + "".join(f"    {line}\n" for line in lines)
+        )
 
 
 def _without_name(described: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from enginebuild.errors import UsageError
 from enginebuild.spec import values
 
 Shapes = dict[str, list[int]]
+Named = dict[str, list[int | str]]
 
 _CORNERS = ("minShapes", "optShapes", "maxShapes")
 _SWITCHES = {
@@ -116,11 +117,11 @@ def _shapes(value: str) -> Shapes:
     return {name.strip("'\\"): [] if dims == "scalar" else [int(d) for d in dims.split("x")] for name, _, dims in pairs}
 
 
-def dimensions(command: Command) -> tuple[dict[str, list[int | str]], dict[str, dict[str, list[int]]]]:
-    """Each input's shape, and the profiles. Axes that have the same sizes everywhere share a name."""
+def dimensions(command: Command, own: Named) -> tuple[Named, dict[str, Shapes]]:
+    """Each input's shape, and the profiles. Axes with the same sizes share a name: the graph's `own`, if it has one."""
     profiles = [_filled(profile) for profile in command.profiles if profile]
     names: dict[Any, str] = {}
-    shaped: dict[str, list[int | str]] = {}
+    shaped: Named = {}
     for tensor in profiles[0][1] if profiles else ():
         try:
             every = [corner[tensor] for profile in profiles for corner in profile]
@@ -128,14 +129,11 @@ def dimensions(command: Command) -> tuple[dict[str, list[int | str]], dict[str, 
         except (KeyError, ValueError):
             raise UsageError(f"the trtexec command must give {tensor} one rank, in each of its shapes") from None
         for axis, sizes in enumerate(axes):
-            own = (
-                "batch"
-                if axis == 0 and "batch" not in names.values()
-                else re.sub(r"\W|^(?=\d)", "_", f"{tensor}_{axis}")
-            )
-            shaped.setdefault(tensor, []).append(
-                names.setdefault((axis, sizes), own) if len(set(sizes)) > 1 else sizes[0]
-            )
+            theirs = [dim for dim in own.get(tensor, [])[axis : axis + 1] if str(dim).isidentifier()]
+            choices = [*theirs, *["batch"] * (axis == 0), re.sub(r"\W|^(?=\d)", "_", f"{tensor}_{axis}")]
+            free = next((str(name) for name in choices if name not in names.values()), f"size{len(names)}")
+            dim = names.setdefault((axis, sizes), free) if len(set(sizes)) > 1 else sizes[0]
+            shaped.setdefault(tensor, []).append(dim)
     labels = ["default"] if len(profiles) == 1 else [f"profile{index}" for index in range(len(profiles))]
     ranges = [
         {name: list(sizes[3 * i : 3 * i + 3]) for (_, sizes), name in names.items()} for i in range(len(profiles))

@@ -1,18 +1,16 @@
 """Find out what a model takes, for `enginebuild init`: an ONNX file says; of a PyTorch model we have to guess."""
 
-from pathlib import Path
-
 from enginebuild.core.job import Facts, Job
 
 
 def run(job: Job) -> Facts:
-    if "path" not in job.params:
+    if "repo" in job.params or "torch" in job.params:
         from enginebuild.sources import guess
 
         return guess.of_hub(job.params["repo"]) if "repo" in job.params else guess.of_module(job.params["torch"], job)
     from enginebuild.graphs import typing
     from enginebuild.surgery import dimensions, source
 
-    graph = source.load(Path(job.params["path"]), job.params["path"])
+    graph = source.of_job(job)
     dimensions.bind(graph, {}, {})
     return {"inputs": typing.signature(graph)["inputs"], "outputs": [tensor.name for tensor in graph.outputs]}

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import onnx_graphsurgeon as gs
@@ -65,8 +64,7 @@ def _allowed(names: Sequence[str]) -> set[str]:
 
 def _edited(job: Job, settings: dict[str, Any], wanted: dict[str, Any]) -> tuple[gs.Graph, bool]:
     """The source after the spec's edits, and whether the source itself can no longer stand for it."""
-    given = job.params.get("path")
-    graph = source.load(Path(given) if given else job.inputs["source"] / MODEL, given or "the model's file")
+    graph = source.of_job(job)
     structure.check_connected(graph)
     before = {tensor.name for tensor in graph.inputs}
     graph = edits.apply(graph, settings)
@@ -74,7 +72,7 @@ def _edited(job: Job, settings: dict[str, Any], wanted: dict[str, Any]) -> tuple
     if job.params.get("outputs") and not settings.get("cut"):
         edits.pick(graph, job.params["outputs"])
     edited = any(settings.get(key) for key in ("freeze", "cut", "surgery"))
-    widened = bool(given) and dimensions.widens(graph, wanted)
+    widened = bool(job.params.get("path")) and dimensions.widens(graph, wanted)
     return graph, edited or widened or len(graph.inputs) != len(before)
 
 

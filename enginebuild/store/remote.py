@@ -43,6 +43,8 @@ class Remote:
         self.read_only = read_only or self._http
         self.trouble: str | None = None
         """Why it has been given up on."""
+        self.sent: set[str] = set()
+        """The blobs that have gone up."""
         self._bad: set[str] = set()
         self._mutex = threading.Lock()
         try:
@@ -89,6 +91,7 @@ class Remote:
             return False
         sent = self._put(self._blob(digest), store.need(digest), self._reporter("uploading", digest))
         self._bad.discard(digest)
+        self.sent.update([digest] * sent)
         return sent
 
     def upload_all(self, wanted: Iterable[str], store: "Store") -> set[str]:

@@ -9,7 +9,9 @@ import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from enginebuild import impostors
+from enginebuild.core.job import Job
 from enginebuild.errors import StepError
+from enginebuild.filenames import MODEL
 from enginebuild.graphs import files, nodes
 from enginebuild.surgery import structure
 
@@ -38,6 +40,12 @@ def load(path: Path, shown: str) -> gs.Graph:
                 "Export the model with a tensor there."
             )
     return graph
+
+
+def of_job(job: Job) -> gs.Graph:
+    """A step's graph: the user's file at its `path`, else its `source`."""
+    given = job.params.get("path")
+    return load(Path(given) if given else job.inputs["source"] / MODEL, given or "the model's file")
 
 
 def _parse(path: Path, shown: str) -> tuple[onnx.ModelProto, dict[str, Any]]:

@@ -157,3 +157,9 @@ sys.meta_path.insert(0, Spy())
     assert [each for each in processes if "enginebuild" in each] == [{"enginebuild"}]
     assert {"torch", "tensorrt_rtx"} <= set().union(*processes)
     assert not any({"torch", "tensorrt_rtx"} <= each for each in processes)
+
+
+def test_an_error_shows_the_users_frames_and_the_log_has_all(project):
+    error = hooked(project, ["import missing_library"]).make(code=1).error
+    assert [line.split('"')[1] for line in error.splitlines() if "File" in line] == [str(project / "hook.py")]
+    assert "worker.py" in project.run("log").out

@@ -212,6 +212,14 @@ def test_reordered_keys_a_wider_profile_and_new_samples_do_not_export(built):
         assert why(built) == ["profiles.online.batch: max 8 -> 16"]
 
 
+def test_reasons_use_the_specs_names(built):
+    spec = yaml.safe_load((built / "engines.yaml").read_text())
+    spec["models"]["m"]["torch"]["key"] = "ema"
+    spec["models"]["m"]["inputs"]["x"] |= {"shape": ["batch", 9], "range": [0, 1]}
+    with built.edited("engines.yaml", yaml.safe_dump(spec)):
+        assert {reason.partition(":")[0] for reason in why(built)} == {"torch.key", "inputs.x.shape", "inputs.x.range"}
+
+
 def test_a_clone_runs_nothing_but_sees_its_own_neighbours(built, tmp_path):
     Project(built.root.parent / "outside", built.cache).clone(tmp_path / "outside")
     clone = built.clone(tmp_path / "project")

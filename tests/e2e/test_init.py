@@ -66,6 +66,46 @@ def test_from_a_factory(project):
     assert "warning" not in project.run("validate", "deploy/engines.yaml").err
 
 
+def test_from_a_class_with_arguments_and_a_training_checkpoint(project):
+    project.write("net.py", """
+        from torch import nn
+
+        class Net(nn.Linear):
+            def __init__(self, classes):
+                super().__init__(4, classes)
+    """)  # fmt: skip
+    project.python("import net, torch; torch.save({k: net.Net(3).state_dict() for k in ('model', 'ema')}, 'best.pt')")
+    command = ["init", "net.py:Net", "--weights", "best.pt"]
+    assert "--arg NAME=VALUE" in project.run(*command, code=2).err
+    assert "--key NAME" in project.run(*command, "--arg", "classes=3", code=2).err
+    project.run(*command, "--arg", "classes=3", "--key", "ema")
+    assert model(project)["torch"] == {
+        "factory": "net.py:Net",
+        "weights": "best.pt",
+        "key": "ema",
+        "args": {"classes": 3},
+    }
+
+
+def test_from_a_url_and_beside_another_spec(project, tmp_path):
+    url = project.write(tmp_path / "far/m.onnx", linear()).as_uri()
+    project.run("init", url)
+    assert (model(project)["onnx"], model(project)["inputs"]["x"]["shape"]) == (url, ["batch", 8])
+    project.run("init", url, "-f", "second.yaml")
+    assert (
+        project.make("-f", "second.yaml", "--until", "onnx").steps["convert:m:fp16"]["path"].startswith("build-second/")
+    )
+
+
+def test_trtexec_shapes_are_held_against_the_graph(project):
+    graph = linear()
+    graph.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    project.write("m.onnx", graph)
+    line = "trtexec --onnx=m.onnx --minShapes=x:1x8 --maxShapes=x:4x8,z:1"
+    assert "the graph has no z, and takes x" in project.run("init", "--from-trtexec", line).out
+    assert model(project)["profiles"] == {"default": {"rows": [1, 4, 4]}}
+
+
 def test_from_a_pretrained_configuration(project):
     project.write("bert/config.json", '{"model_type": "bert", "architectures": ["BertModel"], "vocab_size": 99}')
     project.run("init", "bert")

@@ -107,6 +107,15 @@ def test_pull_needs_no_inputs_and_neither_torch_nor_tensorrt(origin, checkout, t
     checkout.assert_sound()
     assert "nothing to do" in checkout.run("pull", "--target", "ada").out
 
+    def there(*args):
+        options = {"cwd": checkout.root, "env": {**checkout.env, "PYTHONPATH": str(REPO)}, "text": True}
+        return subprocess.run([python, "-m", "enginebuild", *args], capture_output=True, **options)
+
+    assert "as engines.lock pins it" in there("status", "--target", "ada").stdout
+    assert "only `pull` does without" in there("lock", "--check").stderr
+    assert there("make").returncode == 1
+    checkout.assert_sound()
+
 
 def test_pull_places_nothing_unless_all_is_sound(origin, checkout, tmp_path):
     next(tmp_path.glob(f"remote/v1/blobs/*/{origin.digest(ENGINE)}")).write_bytes(b"other")
@@ -172,7 +181,9 @@ def test_pruning_keeps_what_the_given_locks_name(origin, checkout, tmp_path):
 def test_code_is_checked_where_it_is_not_installed(project):
     hooked(project, ["import net", "try: import overrides", "except ImportError: pass"])
     project.write("src/net.py", "X = 1")
-    project.run("lock", env={"PYTHONPATH": os.pathsep.join([str(project / "src"), project.env["PYTHONPATH"]])})
+    path = os.pathsep.join([str(project / "src"), project.env["PYTHONPATH"]])
+    assert "no remote is set" in project.run("lock", env={"PYTHONPATH": path}).out
+    assert "uploaded" in project.run("lock", "--remote", "../remote", env={"PYTHONPATH": path}).out
     project.run("lock", "--check")
     for name, cause in {"src/net.py": "src/net.py changed", "overrides.py": "overrides.py appeared"}.items():
         with project.edited(name, "X = 2"):

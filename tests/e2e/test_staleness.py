@@ -154,3 +154,35 @@ def test_a_tighter_tolerance_is_a_reason(project):
     for artifact in project.run("status", "--json").json["artifacts"]:
         assert artifact["status"] == "stale"
         assert "over the tolerance of 1e-06" in artifact["reasons"][0]
+
+
+def test_a_failed_build_does_not_remove_what_it_was_to_replace(project):
+    simple(project).make("--no-check")
+    project.spec({"m": onnx_model()}, targets={"card": ADA, "big": {"builder": "tensorrt", "gpu": "H100"}})
+    assert "--skip-unavailable" in project.make("--no-check", code=1).err
+    assert (project / ENGINE).exists()
+    assert not project.manifest["m/m.fp32.ada.engine"]["up_to_date"]
+    project.make("--no-check", "--skip-unavailable")
+    assert not (project / ENGINE).exists()
+
+
+def test_two_specs_with_one_output_folder(project):
+    simple(project).make(*ONNX)
+    project.write("other.yaml", (project / "engines.yaml").read_text().replace("m.onnx", "other.onnx"))
+    project.make("-f", "other.yaml", *ONNX, code=1)
+    project.assert_sound()
+    project.write("other.onnx", linear(1))
+    assert "replaces what engines.yaml built" in project.make("-f", "other.yaml", *ONNX).err
+
+
+def test_a_folder_in_an_outputs_place_is_named(project):
+    simple(project).write("build/m/m.fp32.onnx/notes", "")
+    assert "m.fp32.onnx is a folder" in project.run("make", *ONNX, code=1).err
+
+
+def test_explain_promises_no_restore_of_what_is_gone(project):
+    simple(project).make(*ONNX)
+    project.run("cache", "gc", "--max-size", "0")
+    (project / "build/m/m.fp32.onnx").unlink()
+    step = project.make("-n", *ONNX).steps["convert:m:fp32"]
+    assert (step["status"], step["source"]) == ("stale", None)

@@ -124,6 +124,7 @@ def test_braces_expand(load):
     ("clean", "typed", "line", "cause"),
     [
         ("precisions", "precision", 12, "did you mean 'precisions'?"),
+        ("    outputs: [y]", "    factory: m.py:f", 9, "it belongs under `torch`"),
         ("weights", "wieghts", 6, "did you mean 'weights'?"),
         ("workspace", "workspce", 3, "did you mean 'workspace'?"),
         ("dtype", "dtpe", 8, "did you mean 'dtype'?"),
