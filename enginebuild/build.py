@@ -114,7 +114,7 @@ class Make:
             with publisher.locked():
                 departed = [] if unmade else publisher.departed(self._expected)
                 try:
-                    publisher.publish(artifacts, outdated, departed)
+                    publisher.publish(artifacts, outdated, departed, files.swap_in)
                 finally:
                     session.journal.save()
             self._removed += departed

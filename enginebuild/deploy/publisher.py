@@ -13,6 +13,7 @@ from enginebuild.deploy.artifact import Artifact, Entry, files_of
 from enginebuild.errors import Error
 from enginebuild.spec.resolved import Spec
 from enginebuild.store import files, threads
+from enginebuild.store.digests import Rename
 from enginebuild.store.local import Lost, Store
 from enginebuild.store.result import is_plain_name
 
@@ -60,7 +61,9 @@ class Publisher:
             self.entries = self._read()
             yield
 
-    def publish(self, artifacts: list[Artifact], outdated: Iterable[str], departed: Iterable[str]) -> None:
+    def publish(
+        self, artifacts: list[Artifact], outdated: Iterable[str], departed: Iterable[str], rename: Rename = os.replace
+    ) -> None:
         """Place `artifacts`, mark the `outdated` paths as such, and remove the `departed`. Needs the lock."""
         wanted = {path: digest for artifact in artifacts for path, digest in artifact.files.items()}
         if unsafe := [path for path in wanted if not is_safe(path)]:
@@ -76,7 +79,7 @@ class Publisher:
         staged = threads.each(lambda path: self._stage(wanted[path]), list(misplaced))
         for path, partial in zip(misplaced, staged, strict=True):
             (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
-            self._store.digests.install(partial, self.folder / path, wanted[path])
+            self._store.digests.install(partial, self.folder / path, wanted[path], rename)
         for artifact in artifacts:
             self.entries[artifact.path] = self._entry(artifact, (self.folder / artifact.path).stat().st_size)
         for path in departed:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,8 @@ from enginebuild.store import stamps
 
 if TYPE_CHECKING:
     from enginebuild.store.database import Database
+
+Rename = Callable[[Path, Path], None]
 
 _LARGE_BYTES = 1 << 22
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
@@ -60,7 +63,7 @@ class Digests:
             return False
         return (self._database.get(f"digest/{path}") or [])[:-1] != stamp and bool(stamps.settled(path))
 
-    def install(self, partial: Path, path: Path, digest: str) -> None:
+    def install(self, partial: Path, path: Path, digest: str, rename: Rename = os.replace) -> None:
         """Rename a file of known content into place, so that it need not be read to be trusted.
 
         Its mtime is set back a tick: a write in this very tick then still changes the stamp.
@@ -68,7 +71,7 @@ class Digests:
         earlier = time.time_ns() - stamps.FINE_TICK_NS
         os.utime(partial, ns=(earlier, earlier))
         before = stamps.of(partial)
-        partial.replace(path)
+        rename(partial, path)
         stamp = stamps.of(path)
         if stamp and before and stamp[:3] == before[:3] and not stamps.is_coarse(stamp):
             self._remember(path, stamp, digest)

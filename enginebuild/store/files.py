@@ -12,6 +12,7 @@ from typing import Any
 from enginebuild.errors import Error
 
 _FICLONE = 0x40049409
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def write(path: Path, data: bytes) -> None:
@@ -64,6 +65,22 @@ def copy(source: Path, target: Path) -> None:
             return
         target.unlink(missing_ok=True)  # ext4 takes writing over a file for an edit, and flushes it on closing
     shutil.copyfile(source, target)
+
+
+def swap_in(partial: Path, path: Path) -> None:
+    """As a rename, and as atomic, but without waiting for the disk.
+
+    ext4 writes a file out before it lets it replace another, which is most of the time of a restore. So this is for
+    files that the next build checks: after a power cut, one may be short.
+    """
+    if sys.platform == "linux" and path.is_file():
+        import ctypes
+
+        exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+        if exchange and exchange(_AT_FDCWD, bytes(partial), _AT_FDCWD, bytes(path), _RENAME_EXCHANGE) == 0:
+            partial.unlink()
+            return
+    partial.replace(path)
 
 
 def remove(path: Path) -> None:
