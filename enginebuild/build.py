@@ -1,9 +1,9 @@
 """`make`: plan the goals, run what is stale, and publish."""
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from enginebuild import plan, urls, words
 from enginebuild.core.scheduler import Scheduler
@@ -21,11 +21,10 @@ LAST_BUILD = "last.json"
 _PUBLISHING_TRIES = 5
 
 
-@dataclass
-class Outcome:
+class Outcome(NamedTuple):
     reports: list[Report]
-    artifacts: list[Artifact] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    artifacts: list[Artifact]
+    notes: Sequence[str] = ()
 
     @property
     def ok(self) -> bool:
@@ -74,8 +73,7 @@ class Make:
         outcome = Outcome(self._reports(), artifacts)
         if not self.options.dry_run:
             self._remember(outcome)
-        outcome.notes = self._notes()
-        return outcome
+        return outcome._replace(notes=self._notes())
 
     def _outputs(self, names: list[Name]) -> list[Output]:
         if self.options.until:
@@ -155,7 +153,8 @@ class Make:
         if not others or self.options.start:
             return []
         session, names = self.session, {self._expected[path] for path in others}
-        planner = Planner(session.spec, session.machine, session.recall, check=False, builders=self.planner.builders)
+        planner = Planner(session.spec, session.machine, session.recall, check=False)
+        planner.builders = self.planner.builders
         engines = [planner.engine(name) for name in names if name.target]
         outputs = [*planner.outputs(engines), *map(planner.graph, names)]
         force, session.cache.force = session.cache.force, False

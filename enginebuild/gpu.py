@@ -7,7 +7,7 @@ asked before CUDA, which is slow to start.
 import os
 import re
 import sys
-from dataclasses import dataclass
+from typing import NamedTuple
 
 _DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/nvgpu", "/dev/nvhost-gpu")
 """One of these comes with the driver: on Linux, under WSL, and on newer and older Jetsons."""
@@ -29,8 +29,7 @@ _CAPABILITIES = {
 }
 
 
-@dataclass(frozen=True)
-class Gpu:
+class Gpu(NamedTuple):
     uuid: str
     """What CUDA_VISIBLE_DEVICES takes to select this card."""
     name: str

@@ -7,7 +7,7 @@ from typing import Any
 
 from enginebuild import build
 from enginebuild.cli import flags, text
-from enginebuild.core.step import Name, Recipe, Task
+from enginebuild.core.step import Recipe, Task
 from enginebuild.errors import Unavailable
 from enginebuild.plan.engine import Built, Engine
 
@@ -52,8 +52,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _task(engine: Engine, built: Built, params: dict[str, Any]) -> Task:
-    name = Name("bench", engine.name.model, engine.precision, engine.target)
-    return Task(name, (), partial(_recipe, engine, built, params))
+    return Task(engine.named("bench"), (), partial(_recipe, engine, built, params))
 
 
 def _recipe(engine: Engine, built: Built, params: dict[str, Any]) -> Recipe:

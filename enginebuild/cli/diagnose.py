@@ -1,7 +1,6 @@
 """`enginebuild diagnose`."""
 
 import argparse
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +54,7 @@ def _diagnose(session: Session, engine: Engine, randomise: bool) -> Result:
             yield engine.build_step(graph, graph.result, "diagnose", params={"randomise": randomise}, cache="never")
         )
 
-    name = dataclasses.replace(engine.name, kind="diagnose")
+    name = engine.named("diagnose")
     task = Task(name, (engine.graph.task,), recipe, blocked=engine.build_task.blocked)
     scheduler = session.scheduler()
     scheduler.run(plan.ordered([task]))

@@ -23,11 +23,10 @@ def run(args: argparse.Namespace) -> int:
         if args.gate:
             return _check(session, args.json)
         if args.merge:
-            outcome, lock = Outcome([]), locking.merge(session, args.merge)
+            outcome, lock = Outcome([], []), locking.merge(session, args.merge)
         else:
             outcome, lock = locking.update(session)
-        if not session.remote_url and not args.merge:
-            outcome.notes.append("no remote is set, so no other machine can pull them: add --remote URL")
+        alone = not session.remote_url and not args.merge
         lacking = [path for path in artifact.expected(session.spec) if path not in lock.artifacts]
     if args.json:
         text.print_json({**outcome.to_json(), "unlocked": lacking})
@@ -36,7 +35,8 @@ def run(args: argparse.Namespace) -> int:
         return 1
     rest = f"; not yet locked: {text.some(lacking)}" if lacking else ""
     pins = f"{lock.path.name} pins {words.counted(len(lock.artifacts), 'artifact')}{rest}"
-    text.say("\n".join([pins, *outcome.notes]), args.json)
+    hints = ["no remote is set, so no other machine can pull them: add --remote URL"] * alone
+    text.say("\n".join([pins, *outcome.notes, *hints]), args.json)
     return 0
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import shutil
 from pathlib import Path
 from typing import Any
@@ -91,7 +90,7 @@ def _import(args: argparse.Namespace) -> None:
     if card is None:
         raise Error(f"TensorRT checks a timing cache against the GPU, and no {args.gpu or 'GPU'} is visible")
     params = {"file": str(args.file.absolute()), "variant": args.variant}
-    context = {"gpu": dataclasses.asdict(card)}
+    context = {"gpu": card._asdict()}
     python = machine.python(args.python)
     step = kinds.step("absorb", python, params=params, context=context, gpus=(card.uuid,))
     with contextlib.closing(Store(cache_folder(), text.warn)) as store:

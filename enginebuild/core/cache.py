@@ -4,8 +4,6 @@ A key leads to a set of results, each with the inputs that its run discovered; a
 hold. The places asked are, in order: the lock file, the output folder's journal, the store and the remote.
 """
 
-import dataclasses
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -45,18 +43,14 @@ class Keyed(NamedTuple):
                 raise StepError(f"{reasons.subject(observation)} {problem}")
 
 
-@dataclass
 class Cache:
-    root: Path
-    store: Store
-    observer: Observer
-    force: bool = False
-    repin: bool = False
-    locked: dict[str, Result] = field(default_factory=dict)
-    """The lock file's results, by key."""
-    cluster: Cluster | None = None
-    _made: set[str] = field(default_factory=set)
-    _tried: set[str] = field(default_factory=set)
+    def __init__(self, root: Path, store: Store, observer: Observer, force: bool, repin: bool) -> None:
+        self.root, self.store, self.observer, self.force, self.repin = root, store, observer, force, repin
+        self.locked: dict[str, Result] = {}
+        """The lock file's results, by key."""
+        self.cluster: Cluster | None = None
+        self._made: set[str] = set()
+        self._tried: set[str] = set()
 
     @cached_property
     def runner(self) -> "Runner":
@@ -155,7 +149,7 @@ class Cache:
         if not step.python.node and step.python.has_changed():
             raise StepError("packages were installed or removed while the step ran: run the build again")
         trace = {o: self._confirm(o, w, step) for o, w in sorted(ran.observations.items()) if o not in step.reads}
-        return dataclasses.replace(ran.result, trace=trace)
+        return ran.result._replace(trace=trace)
 
     def _confirm_reads(self, keyed: Keyed) -> dict[str, stamps.Stamp | None]:
         """The stamps of the declared inputs, if they still are what the key says."""

@@ -4,7 +4,6 @@ Each node is asked what it has, and nodes that give the same answer are one kind
 host's GPU and tools, and may run on any node of that kind, in a worker process of its own, as it would here.
 """
 
-import dataclasses
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -149,7 +148,7 @@ def _describe(name: str | None, every_gpu: bool = True) -> dict[str, Any]:
         del os.environ["CUDA_VISIBLE_DEVICES"]
     python = _interpreter(name)
     packages = {name: version for name, (version, _) in python.packages.items() if name.startswith("tensorrt")}
-    cards = [dataclasses.asdict(card) for card in gpu.visible()]
+    cards = [card._asdict() for card in gpu.visible()]
     return {"version": python.version, "platform": python.platform, "packages": packages, "gpus": cards}
 
 
@@ -184,10 +183,8 @@ def _run(step: Step, declared: dict[str, str], store: Store, remote: Remote, roo
             raise StepError(f"{path} is outside the spec's folder, so it can't be sent to a node")
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         files.copy(store.need(digest), root / path)
-    context = {**step.context, "gpu": dataclasses.asdict(cards[0])} if cards else step.context
-    here = dataclasses.replace(
-        step, python=_interpreter(nodes.python), gpus=tuple(c.uuid for c in cards[:1]), context=context
-    )
+    context = {**step.context, "gpu": cards[0]._asdict()} if cards else step.context
+    here = step._replace(python=_interpreter(nodes.python), gpus=tuple(c.uuid for c in cards[:1]), context=context)
     sharing.pull_timing(store, remote, [card.identity for card in cards])
     result = run_once(here, root, store, log)
     if remote.upload_all(result.files.values(), store):

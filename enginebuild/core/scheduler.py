@@ -6,7 +6,6 @@ Recipes run in this thread alone. A thread for each running step waits on its wo
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 from enginebuild.core import reasons
@@ -22,19 +21,17 @@ _MAX_EDITS = 2
 _MAX_PASSES = 12
 
 
-@dataclass(eq=False)
 class Progress:
     """How far one task has come."""
 
-    task: Task
-    recipe: Recipe
-    keyed: Keyed | None = None
-    report: Report | None = None
-    slot: str = ""
-    """Its step's place in the journal: the id, and a count if the task takes that id again."""
-    slots: list[str] = field(default_factory=list)
-    crashes: int = 0
-    edits: int = 0
+    def __init__(self, task: Task, recipe: Recipe) -> None:
+        self.task, self.recipe = task, recipe
+        self.keyed: Keyed | None = None
+        self.report: Report | None = None
+        self.slot = ""
+        """Its step's place in the journal: the id, and a count if the task takes that id again."""
+        self.slots: list[str] = []
+        self.crashes = self.edits = 0
 
 
 class Scheduler:
@@ -132,7 +129,7 @@ class Scheduler:
         assert keyed and report
         last = self.journal.last(progress.slot)
         found = self.cache.find(keyed, last)
-        if found and last and last["key"] == keyed.key and last["result"] == vars(found) and not report.reasons:
+        if found and last and last["key"] == keyed.key and last["result"] == found.to_json() and not report.reasons:
             return True, self._settle(progress, found, "fresh")
         if not found and keyed.step.cache == "only" and (self.dry or not self.cache.store.remote):
             return True, None

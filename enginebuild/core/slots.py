@@ -4,7 +4,6 @@ import bisect
 import queue
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -12,14 +11,11 @@ T = TypeVar("T")
 _MAX_AWAY = 256
 
 
-@dataclass(frozen=True, eq=False)
 class Job(Generic[T]):
-    item: T
-    priority: float
-    gpus: tuple[str, ...]
-    alone: bool
-    away: bool
-    """It runs on another machine, so it takes no slot here."""
+    def __init__(self, item: T, priority: float, gpus: tuple[str, ...], alone: bool, away: bool) -> None:
+        self.item, self.priority, self.gpus, self.alone = item, priority, gpus, alone
+        self.away = away
+        """It runs on another machine, so it takes no slot here."""
 
 
 class Slots(Generic[T]):

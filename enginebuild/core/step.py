@@ -4,9 +4,8 @@ The same record, compared with the last one, says why a step runs. It holds no a
 enginebuild version, so that a new checkout or an upgrade builds nothing.
 """
 
-from collections.abc import Callable, Generator
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, Literal, NamedTuple
 
 from enginebuild.core.toolchain import Python
 from enginebuild.store.result import Result
@@ -15,18 +14,18 @@ Record = dict[str, Any]
 Status = Literal["built", "fresh", "restored", "failed", "skipped", "stale"]
 
 
-@dataclass(frozen=True)
 class Name:
     """What a step is for, as people and the JSON report call it."""
 
-    kind: str
-    model: str
-    precision: str | None = None
-    target: str | None = None
-    id: str = field(init=False)
+    def __init__(self, kind: str, model: str, precision: str | None = None, target: str | None = None) -> None:
+        self.kind, self.model, self.precision, self.target = kind, model, precision, target
+        self.id = ":".join(filter(None, (kind, model, precision, target)))
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "id", ":".join(filter(None, (self.kind, self.model, self.precision, self.target))))
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Name) and self.id == other.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
 
     @property
     def goal(self) -> str:
@@ -34,24 +33,23 @@ class Name:
         return self.id.partition(":")[2]
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     function: str
     """The module whose `run` does the work. If empty, the step hands on its one input."""
     revision: int
     """Raised when the function would give another result for the same inputs."""
     python: Python
-    tools: dict[str, str] = field(default_factory=dict)
-    params: dict[str, Any] = field(default_factory=dict)
-    inputs: dict[str, Result] = field(default_factory=dict)
+    tools: dict[str, str] = {}
+    params: dict[str, Any] = {}
+    inputs: dict[str, Result] = {}
     reads: tuple[str, ...] = ()
     """Inputs known beforehand, as observations (see observe.py)."""
 
     # The rest says how to run the step, and is in no key.
     name: Name | None = None
     """If not its task's."""
-    context: dict[str, Any] = field(default_factory=dict)
-    aliases: dict[str, str] = field(default_factory=dict)
+    context: dict[str, Any] = {}
+    aliases: dict[str, str] = {}
     """The user's names for fields of the record, for explanations."""
     preload: tuple[str, ...] = ()
     """Modules that its worker imports before anything else."""
@@ -88,7 +86,6 @@ Recipe = Generator[Step, Any, Any]
 """Yields steps, and is sent each one's Result, or thrown its StepError."""
 
 
-@dataclass(eq=False)
 class Task:
     """A node of the build graph.
 
@@ -96,15 +93,22 @@ class Task:
     and returns its own value; so it can judge a result, and take another step after a miss.
     """
 
-    name: Name
-    needs: tuple["Task", ...]
-    recipe: Callable[..., Recipe]
-    cost: float = 1.0
-    """A guess at its seconds, until it has been timed."""
-    blocked: Exception | None = None
-    """Why it can't run here, where that is known before anything starts."""
-    idle: str | None = None
-    """Why it will run no step, whatever its inputs. A dry run then does not call it stale."""
+    def __init__(
+        self,
+        name: Name,
+        needs: tuple["Task", ...],
+        recipe: Callable[..., Recipe],
+        cost: float = 1.0,
+        blocked: Exception | None = None,
+        idle: str | None = None,
+    ) -> None:
+        self.name, self.needs, self.recipe = name, needs, recipe
+        self.cost = cost
+        """A guess at its seconds, until it has been timed."""
+        self.blocked = blocked
+        """Why it can't run here, where that is known before anything starts."""
+        self.idle = idle
+        """Why it will run no step, whatever its inputs. A dry run then does not call it stale."""
 
 
 class Skip(Exception):
@@ -115,21 +119,26 @@ class Skip(Exception):
         self.value = value
 
 
-@dataclass
 class Report:
     """What became of one step."""
 
-    name: Name
-    status: Status = "skipped"
-    reasons: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    error: str | None = None
-    source: str | None = None
-    """Where a restored result came from."""
-    path: str | None = None
-    log: str | None = None
-    started: float | None = None
-    seconds: float = 0.0
+    def __init__(
+        self,
+        name: Name,
+        status: Status = "skipped",
+        reasons: Iterable[str] = (),
+        error: str | None = None,
+        path: str | None = None,
+    ) -> None:
+        self.name, self.status, self.reasons = name, status, list(reasons)
+        self.warnings: list[str] = []
+        self.error = error
+        self.source: str | None = None
+        """Where a restored result came from."""
+        self.path = path
+        self.log: str | None = None
+        self.started: float | None = None
+        self.seconds = 0.0
 
     def to_json(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name not in ("name", "started")}

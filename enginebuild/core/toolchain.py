@@ -9,7 +9,6 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -19,16 +18,14 @@ _DESCRIBE = "import json, sys, sysconfig; print(json.dumps([sys.version_info[:2]
 _LOCATE = "import importlib.util as u, json, sys; s = u.find_spec(sys.argv[1]); print(json.dumps(s and s.origin))"
 
 
-@dataclass(eq=False)
 class Python:
-    executable: str
-    version: str
-    platform: str
-    """The OS and the CPU's architecture."""
-    path: list[str]
-    node: Any = None
-    """Where it runs, if not on this machine."""
-    _located: dict[str, str | None] = field(default_factory=dict)
+    def __init__(self, executable: str, version: str, platform: str, path: list[str], node: Any = None) -> None:
+        self.executable, self.version, self.path = executable, version, path
+        self.platform = platform
+        """The OS and the CPU's architecture."""
+        self.node = node
+        """Where it runs, if not on this machine."""
+        self._located: dict[str, str | None] = {}
 
     @cached_property
     def packages(self) -> dict[str, tuple[str, str]]:

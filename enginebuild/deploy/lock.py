@@ -4,7 +4,6 @@ It is sorted JSON with no machine's paths in it. Each artifact's record stands a
 runners with different GPUs can be merged. It is checked in, so it is read as anyone's input.
 """
 
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +19,19 @@ FORMAT = 1
 Json = dict[str, Any]
 
 
-@dataclass
 class Lock:
-    path: Path
-    pins: dict[str, Json] = field(default_factory=dict)
-    """By `repo@revision` or URL: the fetch step's `key`, `files` and `facts`."""
-    artifacts: dict[str, Json] = field(default_factory=dict)
-    """By path: `spec`, `inputs`, `tools`, `manifest`, and for some a `step` or a `reference`."""
+    def __init__(self, path: Path, pins: dict[str, Json], artifacts: dict[str, Json]) -> None:
+        self.path = path
+        self.pins = pins
+        """By `repo@revision` or URL: the fetch step's `key`, `files` and `facts`."""
+        self.artifacts = artifacts
+        """By path: `spec`, `inputs`, `tools`, `manifest`, and for some a `step` or a `reference`."""
 
     @classmethod
     def read(cls, path: Path) -> "Lock":
         """An empty lock if there is no file."""
         if not path.exists():
-            return cls(path)
+            return cls(path, {}, {})
         try:
             document = files.read_json(path, FORMAT) or {}
             lock = cls(path, dict(document["pins"]), dict(document["artifacts"]))

@@ -5,7 +5,6 @@ fetch -> export -> prepare -> convert -> check -> engine -> verify -> package
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Protocol
 
@@ -59,18 +58,23 @@ def _matches(goal: str, name: Name) -> bool:
     return goal.count(":") < 3 and all(fnmatchcase(str(part), pattern) for part, pattern in pairs)
 
 
-@dataclass
 class Planner:
-    spec: Spec
-    machine: Machine
-    recall: Recall
-    check: bool = True
-    require_verified: bool = False
-    pinned_graph: Callable[[Name], Json] | None = None
-    """Under `--from onnx`, gives the lock file's record of a graph."""
-    builders: dict[str, Builder | Unavailable] = field(default_factory=dict)
-    _sources: dict[str, Source] = field(default_factory=dict)
-    _graphs: dict[tuple[str, str], Graph] = field(default_factory=dict)
+    def __init__(
+        self,
+        spec: Spec,
+        machine: Machine,
+        recall: Recall,
+        check: bool,
+        require_verified: bool = False,
+        pinned_graph: Callable[[Name], Json] | None = None,
+    ) -> None:
+        self.spec, self.machine, self.recall = spec, machine, recall
+        self.check, self.require_verified = check, require_verified
+        self.pinned_graph = pinned_graph
+        """Under `--from onnx`, gives the lock file's record of a graph."""
+        self.builders: dict[str, Builder | Unavailable] = {}
+        self._sources: dict[str, Source] = {}
+        self._graphs: dict[tuple[str, str], Graph] = {}
 
     def graph(self, name: Name) -> Graph:
         assert name.precision

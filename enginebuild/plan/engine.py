@@ -1,7 +1,6 @@
 """The tasks that a model has for each precision and target: engine, adapt after a refusal, verify and package."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -39,23 +38,18 @@ class Verified(NamedTuple):
     files: dict[str, str]
 
 
-@dataclass
 class Engine:
-    graph: Graph
-    target: str
-    where: Builder | Unavailable
-    recall: Recall
-    require_verified: bool = False
-
-    def __post_init__(self) -> None:
-        self.source, self.precision = self.graph.source, self.graph.precision
-        model = self.source.model
-        self.build: Build = model.builds[self.target]
-        self.name = self._named("engine")
-        self.path = engine_path(model.name, self.precision, self.target)
-        cards = self.where.gpus if isinstance(self.where, Builder) and self.where.needs_gpu else []
+    def __init__(
+        self, graph: Graph, target: str, where: Builder | Unavailable, recall: Recall, require_verified: bool
+    ) -> None:
+        self.graph, self.source, self.precision, self.target = graph, graph.source, graph.precision, target
+        self.where, self.recall, self.require_verified = where, recall, require_verified
+        self.build: Build = self.source.model.builds[target]
+        self.name = self.named("engine")
+        self.path = engine_path(self.name.model, self.precision, target)
+        cards = where.gpus if isinstance(where, Builder) and where.needs_gpu else []
         if cards and (reason := unsupported(self.precision, cards[0].sm)):
-            self.where = Unavailable(f"target {self.target}: {reason}")
+            self.where = Unavailable(f"target {target}: {reason}")
 
     @property
     def builder(self) -> Builder:
@@ -73,7 +67,7 @@ class Engine:
     def task(self) -> Task:
         """Its value is Verified."""
         idle = self.source.idle if isinstance(self.where, Builder) and self.where.gpus else NO_GPU
-        return Task(self._named("verify"), (self.build_task,), self._verify, cost=3, idle=idle)
+        return Task(self.named("verify"), (self.build_task,), self._verify, cost=3, idle=idle)
 
     def artifact(self, verified: Verified) -> Artifact:
         built, builder = verified.built, self.builder
@@ -138,7 +132,7 @@ class Engine:
                 "target": self.target,
                 "version": builder.version,
                 "profile_names": list(profiles),
-                "gpu": card and asdict(card),
+                "gpu": card and card._asdict(),
                 **fields.pop("context", {}),
             },
             aliases=self.aliases(graph),
@@ -154,14 +148,14 @@ class Engine:
         if "refused" not in result.facts:
             return Built(result, graph, graph.summary)
         refused = dict(result.facts["refused"])
-        message, fields = refused.pop("message"), {"inputs": {"model": graph.result}, "name": self._named("adapt")}
+        message, fields = refused.pop("message"), {"inputs": {"model": graph.result}, "name": self.named("adapt")}
         try:
             adapted = yield self.source.step("adapt", params={"refused": refused}, **fields)
         except StepError:
             raise StepError(message) from None
         if not adapted.files:
             raise StepError(message)
-        measured = yield from self.graph.measure(adapted, graph.reference, self._named("check"))
+        measured = yield from self.graph.measure(adapted, graph.reference, self.named("check"))
         rewrites = graph.summary["rewrites"] + adapted.facts["rewrites"]
         summary = graph.summary | {"rewrites": rewrites, "check": self.graph.verdict(measured, graph.reference)}
         return Built((yield self.build_step(graph, adapted, params={"may_adapt": False})), graph, summary)
@@ -189,7 +183,7 @@ class Engine:
         source, graph, compare = self.source, built.graph, self.source.model.compare
         references = {"reference": graph.reference}
         if graph.reference and "unchecked" not in graph.reference.facts:
-            at, name = sizes.corners(self.profiles(graph).values()), self._named("reference")
+            at, name = sizes.corners(self.profiles(graph).values()), self.named("reference")
             slow = source.model.kind != "onnx" and graph.prepared.result.facts.get("weights", 0) > _SLOW_ON_CPU
             gpus = tuple(card.uuid for card in self.builder.gpus) if slow and not self.builder.python.node else ()
             references["corners"] = yield source.reference_step(
@@ -221,5 +215,5 @@ class Engine:
     def _shrink(self) -> str:
         return f"`enginebuild diagnose {self.name.goal}` finds the few nodes that crash the builder."
 
-    def _named(self, kind: str) -> Name:
+    def named(self, kind: str) -> Name:
         return Name(kind, self.source.model.name, self.precision, self.target)

@@ -1,6 +1,5 @@
 """The tasks that a model has for each precision: convert, check, and after a miss, mend."""
 
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -37,20 +36,13 @@ def unchecked(reason: str) -> Json:
     return {"status": "unchecked", "reason": reason}
 
 
-@dataclass
 class Graph:
-    source: Source
-    precision: str
-    pinned: Json | None = None
-    """Under `--from onnx`, the lock file's record of this graph."""
-
-    @property
-    def name(self) -> Name:
-        return Name("convert", self.source.model.name, self.precision)
-
-    @property
-    def path(self) -> str:
-        return onnx_path(self.source.model.name, self.precision)
+    def __init__(self, source: Source, precision: str, pinned: Json | None) -> None:
+        self.source, self.precision = source, precision
+        self.pinned = pinned
+        """Under `--from onnx`, the lock file's record of this graph."""
+        self.name = Name("convert", source.model.name, precision)
+        self.path = onnx_path(source.model.name, precision)
 
     @cached_property
     def task(self) -> Task:
@@ -111,7 +103,7 @@ class Graph:
         if misses and reference and self.precision != "fp32":
             more = {"compare": model.compare, "tolerance": judge.limits(model, self.precision, measured)}
             try:
-                graph = yield replace(self._conversion("mend", prepared, ranges, reference, **more), cause=misses[0])
+                graph = yield self._conversion("mend", prepared, ranges, reference, **more)._replace(cause=misses[0])
             except StepError:
                 raise StepError("\n".join(["it misses its tolerance, and could not be mended:", *misses])) from None
             measured = yield from self.measure(graph, reference)

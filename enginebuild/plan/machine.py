@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -22,17 +21,23 @@ RTX_CAPABILITIES = (75, 80, 86, 89, 120, 121)
 Host = tuple[Python, list[Gpu]]
 
 
-@dataclass(frozen=True)
 class Builder:
-    name: str
-    version: str
-    python: Python
-    capabilities: list[int] | str
-    """Compute capabilities, none for a portable engine; or "local", for the GPU that builds it."""
-    gpus: list[Gpu]
-    """Cards of one model that can run its engines."""
-    foreign: bool = False
-    """They are not what the target names, so an engine may well refuse them."""
+    def __init__(
+        self,
+        name: str,
+        version: str,
+        python: Python,
+        capabilities: list[int] | str,
+        gpus: list[Gpu],
+        foreign: bool = False,
+    ) -> None:
+        self.name, self.version, self.python = name, version, python
+        self.capabilities = capabilities
+        """Compute capabilities, none for a portable engine; or "local", for the GPU that builds it."""
+        self.gpus = gpus
+        """Cards of one model that can run its engines."""
+        self.foreign = foreign
+        """They are not what the target names, so an engine may well refuse them."""
 
     @property
     def needs_gpu(self) -> bool:
@@ -54,12 +59,12 @@ class Builder:
         return tools | ({"gpu": self.gpu} if self.needs_gpu else {})
 
 
-@dataclass
 class Machine:
-    root: Path
-    cluster: Callable[[str | None], list[Host]] | None = None
-    """Gives the nodes' hosts, for a target's `python`."""
-    _pythons: dict[str | None, Python] = field(default_factory=dict)
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.cluster: Callable[[str | None], list[Host]] | None = None
+        """Gives the nodes' hosts, for a target's `python`."""
+        self._pythons: dict[str | None, Python] = {}
 
     @cached_property
     def gpus(self) -> list[Gpu]:

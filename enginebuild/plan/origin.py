@@ -1,7 +1,6 @@
 """Where a model comes from: the fetch task, and what a worker is told so that it can load the source."""
 
 import posixpath
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -27,10 +26,9 @@ def code(*references: str | None) -> tuple[str, ...]:
     return tuple(f"code:{file}" for file in code_files(*references))
 
 
-@dataclass
 class Home:
-    model: Model
-    machine: Machine
+    def __init__(self, model: Model, machine: Machine) -> None:
+        self.model, self.machine = model, machine
 
     @cached_property
     def fetch(self) -> Task | None:

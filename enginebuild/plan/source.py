@@ -1,6 +1,5 @@
 """The tasks that a model has once: export, prepare, reference and calibrate."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -27,15 +26,11 @@ class Prepared(NamedTuple):
     bounds: dict[str, list[int]]
 
 
-@dataclass
 class Source:
-    model: Model
-    machine: Machine
-    check: bool
-
-    @cached_property
-    def fixed(self) -> sizes.Sizes:
-        return self.model.fixed
+    def __init__(self, model: Model, machine: Machine, check: bool) -> None:
+        self.model, self.machine, self.check = model, machine, check
+        self.fixed = model.fixed
+        self._home = Home(model, machine)
 
     @cached_property
     def feeds(self) -> Json:
@@ -185,7 +180,3 @@ class Source:
     @cached_property
     def _declared(self) -> tuple[str, ...]:
         return (*(f"file:{f}" for f in self._matching(self.model.deps)), *(f"env:{name}" for name in self.model.env))
-
-    @cached_property
-    def _home(self) -> Home:
-        return Home(self.model, self.machine)

@@ -1,9 +1,6 @@
 """The task that a model has for each target with `triton`: its folder in that target's model repository."""
 
-from dataclasses import dataclass
-from functools import cached_property
-
-from enginebuild.core.step import Name, Recipe, Task
+from enginebuild.core.step import Recipe, Task
 from enginebuild.deploy.artifact import Artifact, triton_path
 from enginebuild.filenames import TRITON_CONFIG
 from enginebuild.plan.engine import Engine, Verified
@@ -11,22 +8,12 @@ from enginebuild.spec.resolved import Json
 from enginebuild.store.result import Result
 
 
-@dataclass
 class Package:
-    engine: Engine
-    settings: Json
-
-    @property
-    def name(self) -> Name:
-        return Name("package", self.engine.name.model, self.engine.precision, self.engine.target)
-
-    @property
-    def path(self) -> str:
-        return triton_path(self.engine.target, self.settings)
-
-    @cached_property
-    def task(self) -> Task:
-        return Task(self.name, (self.engine.task,), self._package)
+    def __init__(self, engine: Engine, settings: Json) -> None:
+        self.engine, self.settings = engine, settings
+        self.name = engine.named("package")
+        self.path = triton_path(engine.target, settings)
+        self.task = Task(self.name, (engine.task,), self._package)
 
     def artifact(self, value: tuple[Verified, Result]) -> Artifact:
         verified, config = value

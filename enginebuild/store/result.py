@@ -1,24 +1,22 @@
 """What a step made, and under which discovered inputs."""
 
 import re
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from enginebuild.store.digests import is_digest
 
 
-@dataclass(frozen=True)
-class Result:
-    files: dict[str, str] = field(default_factory=dict)
+class Result(NamedTuple):
+    files: dict[str, str] = {}
     """Each file's name and digest."""
-    facts: dict[str, Any] = field(default_factory=dict)
-    trace: dict[str, str] = field(default_factory=dict)
+    facts: dict[str, Any] = {}
+    trace: dict[str, str] = {}
     """The inputs that the step discovered, with their values. The result holds while they all do."""
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[str] = []
     seconds: float = 0.0
 
     def to_json(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return self._asdict()
 
     @classmethod
     def from_untrusted(cls, value: Any) -> "Result":

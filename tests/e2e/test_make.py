@@ -62,7 +62,7 @@ def test_with_nothing_to_do_nothing_heavy_is_imported(built):
     log = built.run("make", env={"PYTHONPROFILEIMPORTTIME": "1"}).err
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "sqlite3" in imported
-    assert not imported & {"pydantic", "rich", "yaml", "diskcache", "numpy", "filelock", "subprocess"}
+    assert not imported & {"pydantic", "rich", "yaml", "diskcache", "numpy", "filelock", "subprocess", "dataclasses"}
 
 
 @pytest.mark.parametrize(

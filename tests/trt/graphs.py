@@ -59,7 +59,7 @@ class Built:
             "model": "m",
             "precision": "fp32",
             "cache": str(folder / "cache"),
-            "gpu": dataclasses.asdict(cards[0]) if cards else None,
+            "gpu": cards[0]._asdict() if cards else None,
             "profile_names": ["small", "large"][: len(profiles)],
         }
         source = Path(tempfile.mkdtemp(dir=folder))

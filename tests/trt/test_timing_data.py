@@ -1,5 +1,4 @@
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 
@@ -44,7 +43,7 @@ def test_a_shelf_is_for_a_model_of_gpu_a_builder_and_a_cuda(tmp_path):
     def folder(gpu=H100, builder="tensorrt", version="10.3"):
         return timing.Shelf.of(tmp_path, gpu, builder, version).folder
 
-    assert folder() == folder(replace(H100, uuid="GPU-1", driver="580.2"))
+    assert folder() == folder(H100._replace(uuid="GPU-1", driver="580.2"))
     changes = [{"name": "NVIDIA H200"}, {"memory_gib": 94}, {"cores": 14592}, {"cuda": "12.8"}]
-    others = [folder(replace(H100, **change)) for change in changes]
+    others = [folder(H100._replace(**change)) for change in changes]
     assert len({folder(), folder(version="11.4"), folder(builder="tensorrt-rtx"), *others}) == 7
