@@ -2,17 +2,16 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from enginebuild import plan, urls, words
 from enginebuild.core.scheduler import Scheduler
 from enginebuild.core.step import Name, Report
-from enginebuild.deploy import artifact
 from enginebuild.deploy.artifact import Artifact
-from enginebuild.errors import Unavailable, UsageError
+from enginebuild.errors import Unavailable
 from enginebuild.plan import Output, Planner
 from enginebuild.plan.machine import Builder
+from enginebuild.publishing import Publishing
 from enginebuild.session import Session
 from enginebuild.store import files
 from enginebuild.store.local import Lost
@@ -47,8 +46,7 @@ class Make:
         self.scheduler: Scheduler = session.scheduler(self.options.dry_run)
         self.outputs = self._outputs(plan.select(session.spec, self.options.goals, self.options.targets))
         self.tasks = plan.ordered([output.task for output in self.outputs])
-        self._expected = artifact.expected(session.spec)
-        self._removed: list[str] = []
+        self._publishing = Publishing(session, self.planner, self.scheduler, self.outputs)
 
     def run(self) -> Outcome:
         if (remote := self.session.store.remote) and not self.options.dry_run:
@@ -62,10 +60,10 @@ class Make:
                 self.scheduler.run(self.tasks)
             except KeyboardInterrupt:
                 self.session.cache.close()
-                self._publish()
+                self._publishing.run()
                 raise
             try:
-                artifacts = self._publish()
+                artifacts = self._publishing.run()
                 break
             except Lost:  # the store has noted which blob, so its step now misses
                 if not tries_left:
@@ -87,99 +85,6 @@ class Make:
             engines = able
         return self.planner.outputs(engines)
 
-    def _publish(self) -> list[Artifact]:
-        session, publisher, values = self.session, self.session.publisher, self.scheduler.values
-        artifacts = [output.artifact(values[output.task]) for output in self.outputs if output.task in values]
-        changed = [made for made in artifacts if self._note_placing(made)]
-        if self.options.dry_run:
-            return artifacts
-        for made in changed:
-            if (other := publisher.other_owner(made.path)) and publisher.misplaced(made.files):
-                fix = "give one of the two specs another `output`"
-                session.listener.warn(
-                    f"this replaces what {Path(other).name} built in {session.shown(made.name.model)}: {fix}"
-                )
-        unmade = [output for output in self.outputs if output.task not in values]
-        left = publisher.departed(self._expected)
-        # After a failure, what has left the spec may be all that there is in place of what failed.
-        doubted = [output.path for output in unmade if not self._is_only_unavailable(output)] + left * bool(unmade)
-        outdated = [
-            path
-            for path in doubted + self._outdated_elsewhere()
-            if publisher.entries.get(path, {}).get("up_to_date") and not publisher.other_owner(path)
-        ]
-        if changed or outdated or (left and not unmade) or session.journal.changed:
-            with publisher.locked():
-                departed = [] if unmade else publisher.departed(self._expected)
-                try:
-                    publisher.publish(artifacts, outdated, departed, files.swap_in)
-                finally:
-                    session.journal.save()
-            self._removed += departed
-        return artifacts
-
-    def _is_only_unavailable(self, output: Output) -> bool:
-        """Whether this machine can't build it, and what it has is what the lock file pins."""
-        tasks = plan.ordered([output.task])
-        failed = [task for task in tasks if self.scheduler.reports[task.name.id].status == "failed"]
-        return (
-            bool(failed)
-            and all(task.blocked for task in failed)
-            and self.session.is_as_pinned(output.path, output.name)
-        )
-
-    def _note_placing(self, made: Artifact) -> bool:
-        """Whether publishing `made` changes anything. If its step was fresh, that is news for its report."""
-        publisher, report = self.session.publisher, self.scheduler.reports[made.name.id]
-        misplaced = publisher.misplaced(made.files)
-        if report.status == "fresh" and misplaced:
-            entry = publisher.entries.get(made.path)
-            ours = artifact.files_of(entry) if entry else {}
-            dry, store = self.options.dry_run, self.session.store
-            report.status = "stale" if dry else "restored"
-            report.source = "the cache" if not dry or all(map(store.has_locally, made.files.values())) else None
-            for path, fate in misplaced.items():
-                fate = fate if ours.get(path) == made.files[path] or fate == "is missing" else "is out of date"
-                report.reasons.append(f"{self.session.shown(path)} {fate}")
-            self.scheduler.listener.finished(report)
-        elif report.status == "fresh" and self.options.dry_run and made.path not in publisher.entries:
-            report.status, report.reasons = "stale", ["it is missing from the manifest"]
-        return bool(misplaced) or not publisher.is_listed(made)
-
-    def _outdated_elsewhere(self) -> list[str]:
-        """Published artifacts outside the goals whose inputs have changed: the manifest must not vouch for them."""
-        entries, chosen = self.session.publisher.entries, {output.path for output in self.outputs}
-        others = {p for p, entry in entries.items() if p not in chosen and p in self._expected and entry["up_to_date"]}
-        if not others or self.options.start:
-            return []
-        session, names = self.session, {self._expected[path] for path in others}
-        planner = Planner(session.spec, session.machine, session.recall, check=False)
-        planner.builders = self.planner.builders
-        engines = [planner.engine(name) for name in names if name.target]
-        outputs = [*planner.outputs(engines), *map(planner.graph, names)]
-        force, session.cache.force = session.cache.force, False
-        look = session.scheduler(dry=True)
-        tasks = plan.ordered([output.task for output in outputs])
-        try:
-            look.run(tasks)
-        except UsageError:
-            return list(others)
-        finally:
-            session.cache.force = force
-        return [output.path for output in outputs if output.path in others and self._is_outdated(output, look)]
-
-    def _is_outdated(self, output: Output, look: Scheduler) -> bool:
-        entries = self.session.publisher.entries
-        if output.task in look.values:
-            return bool(output.artifact(look.values[output.task]).sha256 != entries[output.path]["sha256"])
-        if not any(task.blocked for task in plan.ordered([output.task])):
-            return True
-        # This machine can't work out its key, but can tell whether the graph behind it is still the same.
-        graph = artifact.onnx_path(output.name.model, str(output.name.precision))
-        made = next((o for o in self.outputs if o.path == graph and o.task in self.scheduler.values), None)
-        sha256 = made and made.artifact(self.scheduler.values[made.task]).sha256
-        return bool(sha256 and sha256 != entries[output.path].get("onnx_sha256"))
-
     def _reports(self) -> list[Report]:
         for output in self.outputs:
             self.scheduler.reports[output.name.id].path = self.session.shown(output.path)
@@ -189,7 +94,8 @@ class Make:
         return sorted(self.scheduler.reports.values(), key=lambda report: order.get(report.name.id, len(order)))
 
     def _notes(self) -> list[str]:
-        notes = [f"removed {self.session.shown(path)}, which has left the spec" for path in self._removed]
+        removed = map(self.session.shown, self._publishing.removed)
+        notes = [f"removed {path}, which has left the spec" for path in removed]
         for name, builder in self.planner.builders.items():
             ran = any(
                 r.name.target == name and r.status in ("built", "restored") for r in self.scheduler.reports.values()

@@ -21,7 +21,9 @@ _SYSTEM = ["/proc", "/sys", "/dev", "/run", "/usr/lib", "/usr/bin", "/etc/ssl"]
 _SOURCE_READERS = {"linecache", "tokenize", "inspect", "traceback", "importlib"}
 _LOADERS = ("importlib._bootstrap", "importlib._bootstrap_external", "zipimport")
 _PLUMBING = {"os", "genericpath", "posixpath", "ntpath", "pathlib", "pathlib._local"}
-_WRAPPERS = {*_PLUMBING, *_LOADERS, "importlib", "importlib.util", "collections.abc", "_collections_abc", "contextlib"}
+_WRAPPERS = {"os", "posixpath", "ntpath", "collections.abc", "_collections_abc", "contextlib"}
+_WRAPPERS |= {*_LOADERS, "importlib", "importlib.util"}
+"""What stands between code and the variable that it reads, or the module that it imports."""
 
 
 def _prefixes(folders: Iterable[str]) -> tuple[str, ...]:

@@ -70,6 +70,9 @@ class Scheduler:
                 return
         raise Error("a file that the build needs keeps vanishing from the cache, or is not in the remote")
 
+    def has_failed(self, task: Task) -> bool:
+        return self._report(task.name).status == "failed"
+
     def _pass(self, tasks: list[Task]) -> None:
         self.values, self._tasks, self._priorities = {}, tasks, dict[Task, float]()
         self._followers: dict[Task, list[Task]] = {task: [] for task in tasks}
@@ -84,7 +87,7 @@ class Scheduler:
             while True:
                 while self._ready:
                     task = self._ready.popleft()
-                    if self._report(task.name).status != "failed":
+                    if not self.has_failed(task):
                         self._resume(Progress(task, task.recipe(*(self.values[need] for need in task.needs))), None)
                 if self.keep_going or not self._failed:
                     self._slots.start(self._start)

@@ -51,14 +51,8 @@ class Checkout:
         """Of what an artifact's steps observed, all that means the same on another machine."""
         found = {observation: self._look(observation) for observation in self._matched(name)}
         for observation, value in observed.items():
-            kind, _, subject = observation.partition(":")
-            relative, either, _ = subject.partition(EITHER)
-            path = Path(os.path.normpath(self.spec.root / relative))
-            portable = not either or path.is_relative_to(self._repository)
-            if kind == "link":
-                portable = portable and path.resolve().is_relative_to(self._repository)
-            if kind in ("file", "code", "module", "list", "link", "env") and portable:
-                found[_homeless(f"{kind}:{relative}", ":")] = value
+            if self._is_portable(observation):
+                found[_homeless(observation.partition(EITHER)[0], ":")] = value
         return dict(sorted(found.items()))
 
     def modules(self, trace: dict[str, str], python: toolchain.Python) -> dict[str, str]:
@@ -92,6 +86,16 @@ class Checkout:
     def drifts(self, lock: Lock, wanted: dict[str, Name], partial: bool = False) -> dict[str, list[str]]:
         found = {path: self.drift(lock, path, name, partial) for path, name in wanted.items()}
         return {path: causes for path, causes in found.items() if causes}
+
+    def _is_portable(self, observation: str) -> bool:
+        kind, _, subject = observation.partition(":")
+        if kind == "env":
+            return subject not in ("HOME", "USERPROFILE")  # `~` reads them
+        relative, either, _ = subject.partition(EITHER)
+        path = Path(os.path.normpath(self.spec.root / relative))
+        if kind == "link":
+            return all(end.is_relative_to(self._repository) for end in (path, path.resolve()))
+        return kind in ("file", "code", "module", "list") and (not either or path.is_relative_to(self._repository))
 
     def _look(self, observation: str) -> str:
         return self.observer.value(observation, self._python)

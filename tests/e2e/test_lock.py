@@ -179,12 +179,12 @@ def test_pruning_keeps_what_the_given_locks_name(origin, checkout, tmp_path):
 
 
 def test_code_is_checked_where_it_is_not_installed(project):
-    hooked(project, ["import net", "try: import overrides", "except ImportError: pass"])
+    hooked(project, ["import net", "os.path.expanduser('~')", "try: import overrides", "except ImportError: pass"])
     project.write("src/net.py", "X = 1")
     path = os.pathsep.join([str(project / "src"), project.env["PYTHONPATH"]])
     assert "no remote is set" in project.run("lock", env={"PYTHONPATH": path}).out
     assert "uploaded" in project.run("lock", "--remote", "../remote", env={"PYTHONPATH": path}).out
-    project.run("lock", "--check")
+    project.run("lock", "--check", env={"HOME": "/another/machine"})
     for name, cause in {"src/net.py": "src/net.py changed", "overrides.py": "overrides.py appeared"}.items():
         with project.edited(name, "X = 2"):
             assert cause in project.run("lock", "--check", code=1).err

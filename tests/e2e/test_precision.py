@@ -28,6 +28,15 @@ def test_every_precision_builds_and_calibration_is_shared(project):
             assert check["errors"]["y"] < tolerance
 
 
+def test_a_new_calibration_file_reaches_only_what_is_calibrated(project):
+    spec(project, mlp(), precisions=["fp16", "int8"])
+    project.make("--until", "onnx", "--no-check")
+    np.savez(project / "more.npz", x=3 * rand(4, 64, seed=9))
+    run = project.make("--until", "onnx", "--no-check")
+    assert run.built == {"calibrate:net", "convert:net:int8"}
+    assert run.steps["convert:net:int8"]["reasons"] == ["more.npz is a new input"]
+
+
 def test_a_miss_is_mended_and_reported(project):
     spec(project, fragile(), precisions=["int8"])
     assert "mend:net:int8" in project.make("--until", "onnx").built

@@ -1,12 +1,15 @@
 """What is in each key and what is not, and what happens to the output folder."""
 
 import os
+import shutil
 
 import numpy as np
 import onnx
 import pytest
 
 from tests.models import ADA, hooked, linear, onnx_model, simple
+from tests.project import linux_only
+from tests.trt.test_options import plugin
 
 ENGINE = "build/m/m.fp32.ada.engine"
 ONNX = ("--until", "onnx", "--no-check")
@@ -48,6 +51,37 @@ def test_the_builders_version_is_in_the_key_of_engines_alone(project, tmp_path):
     assert run.having("stale") - {"verify:m:fp32:ada"} == {"engine:m:fp32:ada"}
     version = project.manifest["m/m.fp32.ada.engine"]["builder_version"]
     assert f"tensorrt-rtx {version} -> 9.9" in run.steps["engine:m:fp32:ada"]["reasons"]
+
+
+def test_a_plugin_library_is_in_the_key_of_engines_alone(project):
+    simple(project, options=plugin(project.root, "int version = 1;")).make("--no-check")
+    (library,) = plugin(project.root, "int version = 2;")["plugins"]
+    run = project.make("--no-check")
+    assert run.built == {"engine:m:fp32:ada"}
+    assert run.steps["engine:m:fp32:ada"]["reasons"] == [f"{library} changed"]
+
+
+@linux_only
+def test_the_platform_is_in_the_key_of_engines_alone(project, tmp_path):
+    """The other CPU is a fake: only its name."""
+    simple(project).make("--no-check")
+    project.write(
+        tmp_path / "site/sitecustomize.py", "import os; os.uname = lambda u=os.uname(): type(u)([*u[:4], 'z80'])"
+    )
+    run = project.make("-n", "--no-check", env={"PYTHONPATH": f"{tmp_path / 'site'}:{project.env['PYTHONPATH']}"})
+    assert run.having("stale") == {"engine:m:fp32:ada"}
+    assert run.steps["engine:m:fp32:ada"]["reasons"][0].endswith("-> linux-z80")
+
+
+def test_a_touch_changes_nothing_and_nor_does_a_disk_that_comes_back_with_other_inodes(project, tmp_path):
+    """That is the most that a reboot can do to files. It also ends the shell, and its variables."""
+    hooked(project, ["open('m.onnx').close()"]).make()
+    for name in ("m.onnx", "hook.py", "engines.yaml", ENGINE):
+        (project / name).touch()
+    project.run("make", "-q")
+    for folder in (project.root, project.cache):
+        shutil.copytree(folder.rename(tmp_path / f"old-{folder.name}"), folder)
+    project.run("make", "-q", env={"SHLVL": "7", "XDG_SESSION_ID": "2", "TMPDIR": str(tmp_path)})
 
 
 def test_models_and_targets_that_come_to_the_same_step_share_it(project):
