@@ -23,6 +23,7 @@ class Publishing:
         """Publish what the scheduler has made so far. A dry run only says, in the reports, what that would change."""
         session, publisher, values = self.session, self.session.publisher, self.scheduler.values
         artifacts = [output.artifact(values[output.task]) for output in self.outputs if output.task in values]
+        session.store.digests.recall(publisher.folder)
         changed = [made for made in artifacts if self._note_placing(made)]
         if self._dry:
             return artifacts

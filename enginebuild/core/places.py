@@ -82,6 +82,10 @@ class Places:
     def is_installed(self, path: str) -> bool:
         return (path + os.sep).startswith(self._installed)
 
+    def is_plainly_ignored(self, name: Any) -> bool:
+        """A quick first test: libraries look at their own files tens of thousands of times."""
+        return isinstance(name, str) and name.startswith(self._ignored) and ".." not in name
+
     def is_input(self, path: str) -> bool:
         """Whether reading `path`, from the present call stack, makes it an input."""
         if (path + os.sep).startswith(self._ignored) or "__pycache__" in path or os.path.basename(path)[:1] == "<":

@@ -31,7 +31,8 @@ from enginebuild.core.worker import main
 main(int(lifeline))
 """
 # Builders take and free hundreds of MB over and over. Left alone, glibc hands each back, and faults it in anew.
-_MALLOC = {"hugetlb": 1, "mmap_threshold": 32 << 20, "trim_threshold": 256 << 20}
+# They also churn through small blocks, which are quickest to have from its cache for each thread.
+_MALLOC = {"hugetlb": 1, "mmap_threshold": 32 << 20, "trim_threshold": 256 << 20, "tcache_count": 1024, "mxfast": 0}
 _DEFAULTS = {
     "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()),
     "OMP_WAIT_POLICY": "PASSIVE",  # a spinning thread takes a core from another step

@@ -158,7 +158,7 @@ def _unwatched() -> Iterator[None]:
 
 
 def _tell(method: Callable[[Tracer, Any], None], subject: Any) -> None:
-    if _active is not None and not getattr(_inside, "busy", False):
+    if _active is not None and not _active.places.is_plainly_ignored(subject) and not getattr(_inside, "busy", False):
         with _unwatched(), contextlib.suppress(OSError, ValueError):
             method(_active, subject)
 

@@ -153,7 +153,9 @@ def _describe(error: BaseException, banned: list[str]) -> str:
     if isinstance(error, OSError) and error.errno == 28:
         return f"the disk is full ({error.filename or 'the cache'}): free some space, or run `enginebuild cache gc`"
     headline = traceback.format_exception_only(error)[-1].strip().splitlines()[0]
-    if isinstance(error, SystemExit):
+    if isinstance(error, SyntaxError):
+        headline = f"{type(error).__name__}: {error}"  # with the file, which has no frame yet
+    elif isinstance(error, SystemExit):
         headline = f"the code called sys.exit({error.code!r})"
     elif isinstance(error, ImportError) and (error.name or "").partition(".")[0] in banned:
         headline = f"this step may not import {error.name}: torch and TensorRT crash each other in one process"

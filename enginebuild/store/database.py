@@ -31,17 +31,20 @@ class Database:
         self._warned = False
 
     def get(self, name: str) -> Any:
-        for (text,) in self._query("SELECT value FROM Cache WHERE key = ? AND raw = 1", _key(name)):
-            if isinstance(text, str) and text[:8] == _checksum(name, text[8:]):
-                return json.loads(text[8:])
-        return None
+        rows = self._query("SELECT key, value FROM Cache WHERE key = ? AND raw = 1", _key(name))
+        return _value(*rows[0]) if rows else None
+
+    def under(self, folder: str) -> dict[str, Any]:
+        """The values of all names that start with `folder` and a slash, in one query."""
+        rows = self._query("SELECT key, value FROM Cache WHERE key > ?1 || '/' AND key < ?1 || '0'", _key(folder))
+        return {key: _value(key, text) for key, text in rows}
 
     def names(self, prefix: str) -> list[str]:
         return [name for (name,) in self._query("SELECT key FROM Cache WHERE key GLOB ?", f"{prefix}*")]
 
     def set(self, name: str, value: Any) -> None:
         text = json.dumps(value, separators=(",", ":"))
-        self._use(lambda: self._cache().set(_key(name), _checksum(name, text) + text, retry=True))
+        self._use(lambda: self._cache().set(_key(name), _checksum(_key(name), text) + text, retry=True))
 
     def delete(self, name: str) -> None:
         self._use(lambda: self._cache().delete(_key(name), retry=True))
@@ -96,5 +99,9 @@ def _key(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def _checksum(name: str, text: str) -> str:
-    return f"{zlib.crc32((_key(name) + text).encode()):08x}"
+def _value(key: str, text: Any) -> Any:
+    return json.loads(text[8:]) if isinstance(text, str) and text[:8] == _checksum(key, text[8:]) else None
+
+
+def _checksum(key: str, text: str) -> str:
+    return f"{zlib.crc32((key + text).encode()):08x}"

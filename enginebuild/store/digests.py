@@ -38,13 +38,18 @@ def is_digest(value: object) -> bool:
 class Digests:
     def __init__(self, database: "Database") -> None:
         self._database = database
+        self._recalled: dict[str, Any] = {}
+
+    def recall(self, folder: Path) -> None:
+        """Read at once all that is known of a folder's files, before asking for each."""
+        self._recalled |= self._database.under(f"digest/{folder}")
 
     def of(self, path: str | Path) -> str | None:
         """The digest of the file at an absolute path; None if there is none."""
         stamp = stamps.of(path)
         if stamp is None:
             return None
-        known = self._database.get(f"digest/{path}")
+        known = self._recalled.pop(f"digest/{path}", None) or self._database.get(f"digest/{path}")
         if known and known[:-1] == stamp:
             return str(known[-1])
         trusted = stamps.unsettled_ns(stamp) <= 0

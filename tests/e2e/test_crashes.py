@@ -163,3 +163,5 @@ def test_an_error_shows_the_users_frames_and_the_log_has_all(project):
     error = hooked(project, ["import missing_library"]).make(code=1).error
     assert [line.split('"')[1] for line in error.splitlines() if "File" in line] == [str(project / "hook.py")]
     assert "worker.py" in project.run("log").out
+    project.write("missing_library.py", "x = 1\ny = (")
+    assert "missing_library.py, line 2" in project.make(code=1).error
