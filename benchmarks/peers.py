@@ -33,7 +33,7 @@ SHAPES = {
 }
 PEER = {"from nothing": "make", "nothing changed": "dvc", "checkpoints touched": "dvc", "a comment added": "make"}
 PEER["back to an earlier version"] = "dvc"
-COLD_TURNS, TURNS = 5, 11
+COLD_TURNS, TURNS, SCALE_TURNS = 5, 11, 51
 
 
 def rules():
@@ -158,7 +158,7 @@ def scale(origin):
             commands[count] = [*COMMANDS["enginebuild"], "-f", f"{count}.yaml"]
     for command in commands.values():
         run(command, folder)
-    turns = [{count: run(command, folder) for count, command in commands.items()} for _ in range(TURNS)]
+    turns = [{count: run(command, folder) for count, command in commands.items()} for _ in range(SCALE_TURNS)]
     medians = {count: statistics.median(turn[count] for turn in turns) for count in commands}
     bare = statistics.median(run([sys.executable, "-c", ""], folder) for _ in range(TURNS))
     print(f"bare Python starts in {bare:.3f} s\n| engines | seconds | ratio to eight |\n| --- | --- | --- |")

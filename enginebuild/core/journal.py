@@ -31,6 +31,10 @@ class Journal:
         """The `key` and `error` of a step that failed when it was last tried."""
         return self._failures.get(step_id)
 
+    @property
+    def has_failures(self) -> bool:
+        return bool(self._failures)
+
     def ids(self) -> list[str]:
         return sorted({slot.partition("#")[0] for slot in (*self._entries, *self._failures)})
 

@@ -76,11 +76,11 @@ class Scheduler:
     def _pass(self, tasks: list[Task]) -> None:
         self.values, self._tasks, self._priorities = {}, tasks, dict[Task, float]()
         self._followers: dict[Task, list[Task]] = {task: [] for task in tasks}
-        self._unmet = {task: len(set(task.needs)) for task in tasks}
+        self._unmet = {task: len(task.needs) for task in tasks}
         self._halted: dict[Task, list[str]] = {}
         self._sharing: dict[str, list[Progress]] = {}
         for task in tasks:
-            for need in dict.fromkeys(task.needs):
+            for need in task.needs:
                 self._followers[need].append(task)
         self._ready = deque(task for task in tasks if not task.needs)
         try:
@@ -120,7 +120,7 @@ class Scheduler:
     def _enter(self, progress: Progress, step: Step) -> None:
         progress.report = self._report(step.name or progress.task.name)
         step_id = progress.report.name.id
-        earlier = sum(slot.partition("#")[0] == step_id for slot in progress.slots)
+        earlier = progress.slots and sum(slot.partition("#")[0] == step_id for slot in progress.slots)
         progress.slot = f"{step_id}#{earlier + 1}" if earlier else step_id
         progress.slots.append(progress.slot)
         self.takers[step_id] = progress.task
@@ -230,7 +230,7 @@ class Scheduler:
 
     def _finish(self, progress: Progress, value: Any) -> None:
         self.values[progress.task] = value
-        for slot in () if self.dry else (progress.task.name.id, *progress.slots):
+        for slot in (progress.task.name.id, *progress.slots) if self.journal.has_failures and not self.dry else ():
             self.journal.note_outcome(slot, None, None)
         for follower in self._followers[progress.task]:
             self._unmet[follower] -= 1
@@ -272,9 +272,9 @@ class Scheduler:
         """Give a status and a reason to each task that was never reached, or never had its turn."""
         waiting: dict[Task, list[str]] = {}
         for task in self._tasks:
-            report = self._report(task.name)
             if task in self.values:
                 continue
+            report = self._report(task.name)
             behind = [reason for need in task.needs for reason in waiting.get(need, ())]
             if report.status == "failed":
                 waiting[task] = [f"{report.name.id} failed"]

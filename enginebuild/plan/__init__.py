@@ -4,7 +4,7 @@ fetch -> export -> prepare -> convert -> check -> engine -> verify -> package
                       `-> reference, calibrate     (mend after a miss, adapt after a refusal)
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, Protocol
 
@@ -107,13 +107,13 @@ class Planner:
 
 def ordered(goals: list[Task]) -> list[Task]:
     """`goals` and all that they need, each after its needs."""
-    seen: set[Task] = set()
+    found: dict[Task, None] = {}
 
-    def visit(task: Task) -> Iterator[Task]:
-        if task not in seen:
-            seen.add(task)
-            for need in task.needs:
-                yield from visit(need)
-            yield task
+    def visit(tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            if task not in found:
+                visit(task.needs)
+                found[task] = None
 
-    return [task for goal in goals for task in visit(goal)]
+    visit(goals)
+    return list(found)

@@ -1,7 +1,6 @@
 """The tasks that a model has for each precision and target: engine, adapt after a refusal, verify and package."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from enginebuild.core.journal import Entry
@@ -50,24 +49,18 @@ class Engine:
         cards = where.gpus if isinstance(where, Builder) and where.needs_gpu else []
         if cards and (reason := unsupported(self.precision, cards[0].sm)):
             self.where = Unavailable(f"target {target}: {reason}")
+        blocked = self.where if isinstance(self.where, Unavailable) else None
+        self.build_task = Task(self.name, (graph.task,), self._build, cost=30, blocked=blocked)
+        """Its value is Built."""
+        idle = self.source.idle if isinstance(self.where, Builder) and self.where.gpus else NO_GPU
+        self.task = Task(self.named("verify"), (self.build_task,), self._verify, cost=3, idle=idle)
+        """Its value is Verified."""
 
     @property
     def builder(self) -> Builder:
         if isinstance(self.where, Unavailable):
             raise self.where
         return self.where
-
-    @cached_property
-    def build_task(self) -> Task:
-        """Its value is Built."""
-        blocked = self.where if isinstance(self.where, Unavailable) else None
-        return Task(self.name, (self.graph.task,), self._build, cost=30, blocked=blocked)
-
-    @cached_property
-    def task(self) -> Task:
-        """Its value is Verified."""
-        idle = self.source.idle if isinstance(self.where, Builder) and self.where.gpus else NO_GPU
-        return Task(self.named("verify"), (self.build_task,), self._verify, cost=3, idle=idle)
 
     def artifact(self, verified: Verified) -> Artifact:
         built, builder = verified.built, self.builder
