@@ -1,6 +1,6 @@
 """Eight engines with enginebuild, Make and DVC, side by side; then enginebuild's remote, and 1,000 engines.
 
-    make benchmark                  everything: about 20 minutes on two cores
+    make benchmark                  everything: about 15 minutes on two cores
     make benchmark ARGS=scale       or `peers`
 
 It downloads two models, and installs DVC and Polygraphy under .tools/. The machine should be otherwise idle.
