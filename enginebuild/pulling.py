@@ -24,10 +24,8 @@ def wanted(session: Session, kinds: tuple[str, ...] = ()) -> dict[str, Name]:
 def check(session: Session) -> dict[str, list[str]]:
     """Each artifact whose record no longer holds, and why."""
     lock = session.existing_lock()
-    departed = lock.artifacts.keys() - artifact.expected(session.spec).keys()
-    return session.checkout.drifts(lock, wanted(session)) | {
-        path: ["it has left the spec"] for path in sorted(departed)
-    }
+    departed = sorted(lock.artifacts.keys() - artifact.expected(session.spec).keys())
+    return session.checkout.drifts(lock, wanted(session)) | {path: ["it has left the spec"] for path in departed}
 
 
 def restore(session: Session, names: dict[str, Name], partial: bool) -> Outcome:

@@ -9,6 +9,7 @@ from enginebuild.core.observe import ABSENT, EITHER
 from enginebuild.core.step import Record
 
 _CORNERS = ("min", "opt", "max")
+_NOUNS = {"env": "environment variable ", "list": "folder ", "link": "the link "}
 
 
 def differences(old: Record, new: Record, aliases: dict[str, str], upstream: Callable[[str], list[str]]) -> list[str]:
@@ -32,9 +33,7 @@ def differences(old: Record, new: Record, aliases: dict[str, str], upstream: Cal
 
 def subject(observation: str) -> str:
     kind, _, name = observation.partition(":")
-    return {"env": "environment variable ", "list": "folder ", "link": "the link "}.get(kind, "") + name.split(EITHER)[
-        0
-    ]
+    return _NOUNS.get(kind, "") + name.split(EITHER)[0]
 
 
 def observed(observation: str, old: str, new: str) -> str:

@@ -230,8 +230,9 @@ class Scheduler:
 
     def _finish(self, progress: Progress, value: Any) -> None:
         self.values[progress.task] = value
-        for slot in (progress.task.name.id, *progress.slots) if self.journal.has_failures and not self.dry else ():
-            self.journal.note_outcome(slot, None, None)
+        if self.journal.has_failures and not self.dry:
+            for slot in (progress.task.name.id, *progress.slots):
+                self.journal.note_outcome(slot, None, None)
         for follower in self._followers[progress.task]:
             self._unmet[follower] -= 1
             if not self._unmet[follower]:

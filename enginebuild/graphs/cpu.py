@@ -14,7 +14,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from enginebuild.errors import StepError
 from enginebuild.filenames import MODEL
-from enginebuild.graphs import files
+from enginebuild.graphs import files, nodes
 
 Runner = Callable[[Mapping[str, Any]], dict[str, Any]]
 
@@ -83,7 +83,7 @@ def _options() -> Any:
 
 def _dtype(described: str) -> Any:
     match = re.fullmatch(r"tensor\((\w+)\)", described)
-    return match and onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(match[1].upper()))
+    return match and nodes.numpy_type(onnx.TensorProto.DataType.Value(match[1].upper()))
 
 
 def _plain(error: Exception) -> str:

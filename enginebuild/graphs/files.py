@@ -81,7 +81,7 @@ def _is_hollow(tensor: Any) -> bool:
 def _mapped(tensor: TensorProto, folder: Path) -> Any:
     where = {entry.key: entry.value for entry in tensor.external_data}
     path, offset, count = folder / where["location"], int(where.get("offset", 0)), math.prod(tensor.dims)
-    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    dtype = nodes.numpy_type(tensor.data_type)
     size = (count + 1) // 2 if tensor.data_type in _PACKED else count * dtype.itemsize
     if Path(where["location"]).is_absolute() or ".." in Path(where["location"]).parts:
         raise StepError(f"the weight {tensor.name!r} names {where['location']}, outside the model's folder")
@@ -96,7 +96,7 @@ def _mapped(tensor: TensorProto, folder: Path) -> Any:
 def _typed(data: Any, tensor: TensorProto) -> Any:
     if tensor.data_type in _PACKED:
         return numpy_helper.to_array(helper.make_tensor("", tensor.data_type, tensor.dims, data.tobytes(), raw=True))
-    return data.view(helper.tensor_dtype_to_np_dtype(tensor.data_type)).reshape(tuple(tensor.dims))
+    return data.view(nodes.numpy_type(tensor.data_type)).reshape(tuple(tensor.dims))
 
 
 def skeleton(graph: gs.Graph) -> tuple[onnx.ModelProto, list[gs.Constant]]:

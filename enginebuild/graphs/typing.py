@@ -20,7 +20,7 @@ def infer(graph: gs.Graph) -> None:
             found = known.get(tensor.name)
             if found is None or not found.elem_type:
                 continue
-            tensor.dtype = onnx.helper.tensor_dtype_to_np_dtype(found.elem_type)
+            tensor.dtype = nodes.numpy_type(found.elem_type)
             if found.HasField("shape"):
                 tensor.shape = [d.dim_value if d.HasField("dim_value") else d.dim_param for d in found.shape.dim]
 

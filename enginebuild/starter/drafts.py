@@ -20,9 +20,11 @@ _FLAGS = {"`key`": "--key NAME", "`args`": "--arg NAME=VALUE"}
 
 def of_onnx(source: str, root: Path) -> Draft:
     """`source` is a path or a URL."""
-    is_url = urls.is_url(source)
-    found = _describe({} if is_url else {"path": _existing(source, Path.cwd())}, "onnx", url=source * is_url)
-    keys = {"onnx": source if is_url else _existing(source, root)}
+    if urls.is_url(source):
+        found, keys = _describe({}, "onnx", url=source), {"onnx": source}
+    else:
+        found = _describe({"path": _existing(source, Path.cwd())}, "onnx")
+        keys = {"onnx": _existing(source, root)}
     draft = Draft(Path(source.partition("?")[0]).stem, keys, found["inputs"], outputs=found["outputs"])
     draft.profiles, draft.notes = starter.starting_profiles(draft.inputs, {}), _about_integers(draft.inputs)
     return draft

@@ -91,7 +91,8 @@ class Remote:
             return False
         sent = self._put(self._blob(digest), store.need(digest), self._reporter("uploading", digest))
         self._bad.discard(digest)
-        self.sent.update([digest] * sent)
+        if sent:
+            self.sent.add(digest)
         return sent
 
     def upload_all(self, wanted: Iterable[str], store: "Store") -> set[str]:

@@ -61,7 +61,7 @@ def _assign(tensor: gs.Variable, proto: onnx.TypeProto) -> None:
         tensor.type, tensor.shape, proto = nodes.SEQUENCE, None, proto.sequence_type.elem_type
     found = proto.tensor_type
     if found.elem_type:
-        tensor.dtype = helper.tensor_dtype_to_np_dtype(found.elem_type)
+        tensor.dtype = nodes.numpy_type(found.elem_type)
     if found.HasField("shape"):
         tensor.shape = [_dim(dim) for dim in found.shape.dim]
 
