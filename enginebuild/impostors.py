@@ -13,7 +13,7 @@ HEAD_BYTES = 256
 
 _MARKS = {
     LFS_POINTER: rb"version https://git-lfs",
-    WEB_PAGE: rb"\s*<[!?A-Za-z][-A-Za-z]{2}",
+    WEB_PAGE: rb"\s*<[!?A-Za-z][\s -~]{2}",
     ZIP: rb"PK\x03\x04",
     ENGINE: rb"[a-z]trt",
     PICKLE: rb"\x80",

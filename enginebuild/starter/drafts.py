@@ -21,9 +21,9 @@ _FLAGS = {"`key`": "--key NAME", "`args`": "--arg NAME=VALUE"}
 def of_onnx(source: str, root: Path) -> Draft:
     """`source` is a path or a URL."""
     if urls.is_url(source):
-        found, keys = _describe({}, "onnx", url=source), {"onnx": source}
+        found, keys = _describe({}, "onnx-graphsurgeon", url=source), {"onnx": source}
     else:
-        found = _describe({"path": _existing(source, Path.cwd())}, "onnx")
+        found = _describe({"path": _existing(source, Path.cwd())}, "onnx-graphsurgeon")
         keys = {"onnx": _existing(source, root)}
     draft = Draft(Path(source.partition("?")[0]).stem, keys, found["inputs"], outputs=found["outputs"])
     draft.profiles, draft.notes = starter.starting_profiles(draft.inputs, {}), _about_integers(draft.inputs)
@@ -62,7 +62,7 @@ def of_trtexec(line: str, root: Path) -> Draft:
     draft.precisions = list(dict.fromkeys(command.precisions)) or ["fp32"]
     draft.notes = [f"not carried over: {flag}" for flag in command.dropped]
     try:
-        inputs = _describe({"path": _existing(str(root / command.onnx), Path.cwd())}, "onnx")["inputs"]
+        inputs = _describe({"path": _existing(str(root / command.onnx), Path.cwd())}, "onnx-graphsurgeon")["inputs"]
     except (UsageError, StepError) as error:
         inputs = []
         draft.notes.append(f"the graph was not read, and `make` will need it: {error}")

@@ -66,10 +66,11 @@ def test_joined_inputs_that_share_a_name(tmp_path):
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"PK\x03\x04", "PyTorch checkpoint"),
         (b"<!DOCTYPE html>", "web page"),
+        (b"<h1>Not Found</h1>", "web page"),
         (b"", "is empty"),
         (model(PAIR, w=noise(99, 99)).SerializeToString()[:-9000], "is truncated"),
     ],
-    ids=["lfs", "zip", "html", "empty", "truncated"],
+    ids=["lfs", "zip", "html", "html-fragment", "empty", "truncated"],
 )
 def test_files_that_are_not_onnx(tmp_path, content, words):
     (tmp_path / "m.onnx").write_bytes(content)
