@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from enginebuild.trt.runtime.context import ExecutionContext
+from enginebuild.trt.runtime.context import ExecutionContext, Speedups
 from enginebuild.trt.runtime.deserialised import DeserialisedEngine
 from enginebuild.trt.runtime.loader import load_engine
 
@@ -48,7 +48,7 @@ def warm_up(path, cache, specialise):
     seconds = []
     start = time.perf_counter()
     runtime_cache = Path(f"{path}.cache").read_bytes() if cache == "kept" else None
-    context = ExecutionContext(engine, runtime_cache, "LAZY" if specialise else "NONE")
+    context = ExecutionContext(engine, runtime_cache, Speedups(specialise="LAZY" if specialise else "NONE"))
     for values in batches:
         context.run_arrays(values)
         seconds.append(time.perf_counter() - start)
@@ -75,10 +75,10 @@ def compare_calls(path, specialise):
     """Time our call against `execute_async_v3` alone, on the same context, with its shapes and addresses set."""
     import torch
 
-    engine = load_engine(path, specialise=specialise)
+    engine = load_engine(path, specialise=specialise, cuda_graphs=False)
     ranges = next(iter(engine.profiles.values()))
     given = [torch.ones(ranges[t.name].opt, dtype=getattr(torch, t.dtype), device="cuda") for t in engine.inputs]
-    execute = engine._context._trt_context.execute_async_v3
+    execute = engine._context.launcher.trt_context.execute_async_v3
 
     def milliseconds(stream, call, *arguments):
         start = time.perf_counter()

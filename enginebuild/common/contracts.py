@@ -49,6 +49,8 @@ class Context(TypedDict, total=False):
     """The cache folder, where timing data is kept."""
     url: str
     """What to fetch, with its password if it has one."""
+    contestants: list[Context]
+    """For a race, the context of each of its two engines."""
 
 
 # Parts that several kinds share.
@@ -179,6 +181,10 @@ class TorchModel(TypedDict):
     call: settings.CallSettings
     inputs: list[TorchInput]
     outputs: list[str]
+
+
+class NoParams(TypedDict):
+    pass
 
 
 class NoFacts(TypedDict):
@@ -350,6 +356,8 @@ class EngineParams(TensorRtParams):
     capabilities: list[int] | Literal["local"]
     """The GPUs that RTX builds for; none makes a portable engine."""
     options: settings.BuilderOptions
+    detailed: NotRequired[bool]
+    """Whether the engine is to describe its layers, for `bench --layers`."""
 
 
 class ParserRefusal(RefusedNodes):
@@ -384,11 +392,50 @@ class VerifyParams(RunParams):
     """As the reference step found."""
 
 
+class SpeedupFindings(TypedDict, total=False):
+    """What `verify` found of the faster ways to run an engine. A key is left out where nothing could be compared."""
+
+    cuda_graphs: Literal["right", "wrong", "not captured"]
+    specialised: Literal["right", "less accurate", "wrong"]
+    """RTX's kernels for one exact shape."""
+    specialised_errors: dict[str, float]
+
+
 class VerifyFacts(Measured, total=False):
+    speedups: SpeedupFindings
     latency: dict[str, Latency]
     """By profile."""
     skipped: str
     """Why the engine was not run."""
+
+
+class FuseFacts(TypedDict):
+    fused: int
+    """How many attentions became ONNX's operator. If none did, the step writes no graph."""
+
+
+class Contestant(RunParams):
+    """One engine of a race."""
+
+    found: SpeedupFindings
+
+
+class RaceParams(TypedDict):
+    leader: Contestant
+    challenger: Contestant
+    sizes: list[dict[str, int]]
+
+
+class Turns(TypedDict):
+    """The median latency of each of two engines, in each turn at one size."""
+
+    leader_ms: list[float]
+    challenger_ms: list[float]
+
+
+class RaceFacts(TypedDict):
+    turns: list[Turns]
+    """For each of the `sizes`."""
 
 
 class PackageParams(TypedDict):
@@ -409,10 +456,33 @@ class PackageParams(TypedDict):
 class BenchParams(RunParams):
     seconds: float
     specialise: bool
+    found: NotRequired[SpeedupFindings]
 
 
 class BenchFacts(TypedDict, total=False):
     latency: dict[str, Latency]
+    skipped: str
+
+
+class LayersParams(RunParams):
+    seconds: float
+
+
+class LayerTime(TypedDict):
+    """One of an engine's own layers, each of which may stand for many nodes of the graph."""
+
+    name: str
+    """TensorRT's."""
+    nodes: list[str]
+    role: Literal["compute", "attention", "reformat"]
+    """`attention` is one that was fused. A `reformat` only changes the type or the layout of a tensor."""
+    precision: str
+    ms: float
+
+
+class LayersFacts(TypedDict, total=False):
+    layers: dict[str, list[LayerTime]]
+    """By profile, in the order in which they run."""
     skipped: str
 
 

@@ -13,7 +13,11 @@ from enginebuild.graphs import files, internals
 
 def raised(graph: gs.Graph, precision: Precision) -> gs.Graph:
     """`graph` itself if its opset will do. Otherwise an equivalent graph, at the lowest opset that will."""
-    opset = precision.opset
+    return raised_to(graph, precision.opset, precision.name)
+
+
+def raised_to(graph: gs.Graph, opset: int, needed_by: str) -> gs.Graph:
+    """As `raised`, for anything else that needs an opset."""
     if graph.opset >= opset:
         return graph
     model, large = files.skeleton(graph)
@@ -21,7 +25,7 @@ def raised(graph: gs.Graph, precision: Precision) -> gs.Graph:
         converted = onnx.version_converter.convert_version(model, opset)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise StepError(
-            f"{precision.name} needs opset {opset}, and ONNX can't raise this graph from opset {graph.opset}: "
+            f"{needed_by} needs opset {opset}, and ONNX can't raise this graph from opset {graph.opset}: "
             f"{error}\nExport the model at opset {opset} or later."
         ) from None
     needed_ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])

@@ -1,7 +1,7 @@
 """Run an engine on the GPU, and measure its outputs against the source model's. Built does not mean right.
 
-What is measured is what `load_engine` runs. For RTX that is its general kernels. Other runtimes also get kernels
-specialised to each shape (see trt/runtime/context.py), so those are run too, and a fault in them is a warning.
+The figures are those of plain launches, and for RTX of its general kernels. The faster ways to run an engine are then
+held against those figures: see trt/speedups.py. `load_engine` uses only those that pass, so a fault there is a warning.
 
 Beside `engine`, the job may have two inputs from reference steps: `reference`, with the cases that the graph was
 checked on, and `corners`, with a case at the min, opt and max of every profile.
@@ -9,6 +9,7 @@ checked on, and `corners`, with a case at the min, opt and max of every profile.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import cast
@@ -18,18 +19,16 @@ import numpy as np
 from enginebuild.accuracy import batching, cases, inputs
 from enginebuild.accuracy.cases import Arrays, Case
 from enginebuild.accuracy.measure import Measurements
-from enginebuild.common import faults, shapes
-from enginebuild.common.contracts import VerifyFacts, VerifyParams
+from enginebuild.common import shapes
+from enginebuild.common.contracts import SpeedupFindings, VerifyFacts, VerifyParams
 from enginebuild.common.filenames import KERNELS
 from enginebuild.core.job import Job
 from enginebuild.errors import StepError
-from enginebuild.trt.harness import Harness, WrongGpu, start
+from enginebuild.trt import speedups
+from enginebuild.trt.harness import Harness, WrongGpu, default_speedups, start
 from enginebuild.trt.runtime.context import ExecutionContext
 
 _TIMING_SECONDS = 0.1
-
-_ERROR_MARGIN = 0.005
-"""Specialised kernels count as wrong if their error is over twice that of the general kernels, plus this."""
 
 _CaseOutputs = Iterator[tuple[Case, Arrays]]
 """Cases, each with the engine's outputs for it. A case comes once for each profile that fits it."""
@@ -50,54 +49,47 @@ def _verify(job: Job[VerifyParams], harness: Harness) -> VerifyFacts:
     keep_outputs = job.params["keep_outputs"]
     # The user's measure or metric may import torch, so the compare step runs it.
     measured = Measurements(metric_names=None if keep_outputs else job.params.get("metrics"))
-    with harness.execution_context("NONE") as context:
-        for case, outputs in chain(_run_reference(job, harness, context), _run_corners(harness, context)):
+    at_corners = Measurements()
+    with harness.execution_context() as context:
+        for case, outputs in chain(_run_reference(job, harness, context), _counting(harness, context, at_corners)):
             if keep_outputs:
                 _write_for_compare(job.out, case, outputs)
             measured.add(case, outputs)
-        latency = harness.measure_latency(context, _TIMING_SECONDS)
 
-    if harness.specialises and not measured.problems:
-        fault = _fault_in_specialised_kernels(harness, measured)
-        if fault:
-            job.warn(
-                f"the kernels that {harness.engine.library} specialises to a shape are wrong on this GPU: {fault}. "
-                "load_engine leaves them off. In any other runtime, which has them on by default, set "
-                "DynamicShapesKernelSpecializationStrategy to NONE"
-            )
+    facts: VerifyFacts = {}
+    if not measured.problems:  # the engine has failed already
+        found = speedups.check_specialised(harness, at_corners, partial(_run_corners, harness))
+        facts = _replay_and_time(harness, found, at_corners)
+    facts.setdefault("latency", {})
 
     if not measured.cases:
-        reason = "the engine runs and gives no NaN, but the source model can't be run to compare with"
-        return {"unchecked": reason, "latency": latency}
-    if keep_outputs:
-        return {"latency": latency}
-    facts = cast(VerifyFacts, measured.facts())  # mypy has no way to widen a TypedDict to one with more optional keys
-    facts["latency"] = latency
+        facts["unchecked"] = "the engine runs and gives no NaN, but the source model can't be run to compare with"
+    elif not keep_outputs:
+        facts.update(cast(VerifyFacts, measured.facts()))  # mypy can't widen a TypedDict to one with more optional keys
     return facts
+
+
+def _replay_and_time(harness: Harness, found: SpeedupFindings, at_corners: Measurements) -> VerifyFacts:
+    """Check the engine as CUDA graphs, and time it as `load_engine` will run it."""
+    with harness.execution_context(default_speedups(found)) as context:
+        found = found | speedups.check_replay(harness, context, at_corners)
+        if found.get("cuda_graphs") != "wrong":
+            return {"speedups": found, "latency": harness.measure_latency(context, _TIMING_SECONDS)}
+    with harness.execution_context() as context:
+        return {"speedups": found, "latency": harness.measure_latency(context, _TIMING_SECONDS)}
+
+
+def _counting(harness: Harness, context: ExecutionContext, at_corners: Measurements) -> _CaseOutputs:
+    """As `_run_corners`. Each case is added to `at_corners` too."""
+    for case, outputs in _run_corners(harness, context):
+        at_corners.add(case, outputs)
+        yield case, outputs
 
 
 def _write_for_compare(folder: Path, case: Case, outputs: Arrays) -> None:
     """Write the pair of cases that the compare step reads: the source model's outputs, and then the engine's."""
     cases.write(replace(case, inputs={}), folder)
     cases.write(replace(case, inputs={}, outputs=outputs), folder)
-
-
-def _fault_in_specialised_kernels(harness: Harness, general: Measurements) -> str | None:
-    """The first way in which specialised kernels do plainly worse than the `general` ones. None if they don't."""
-    specialised = Measurements()
-    try:
-        with harness.execution_context("EAGER") as context:
-            for case, outputs in _run_corners(harness, context):
-                specialised.add(case, outputs)
-    except StepError as failure:
-        faults.raise_if_machine_fault(failure)
-        return str(failure)
-    if specialised.problems:
-        return specialised.problems[0]
-    for name, error in specialised.errors.items():
-        if error > 2 * general.errors[name] + _ERROR_MARGIN:
-            return f"the error of {name!r} is {error:.3g} at {specialised.worst[name]}, not {general.errors[name]:.2g}"
-    return None
 
 
 def _run_reference(job: Job[VerifyParams], harness: Harness, context: ExecutionContext) -> _CaseOutputs:

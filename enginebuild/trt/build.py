@@ -57,6 +57,8 @@ class Request:
     """The GPU that the build runs on."""
     cache: Path | None = None
     """The cache folder, for timing data."""
+    detailed: bool = False
+    """Whether the engine is to describe its layers."""
     only_ask: bool = False
     """Whether to stop, with no engine, as soon as it is known that the builder takes the graph."""
 
@@ -72,6 +74,7 @@ class Request:
             capabilities=params["capabilities"],
             gpu=Gpu(**gpu) if gpu else None,
             cache=Path(cache) if cache else None,
+            detailed=params.get("detailed", False),
         )
 
 
@@ -104,6 +107,8 @@ def _build(
     builder = library.create_builder()
     config = builder.create_builder_config()
     options.apply(library, config, request.options)
+    if request.detailed:
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     for_unlisted_gpu = False
     if library.name == RTX:
         capabilities = _capabilities(request)

@@ -1,4 +1,4 @@
-"""What `verify` and `bench` share: load a job's engine on this GPU, run it, time it, and keep its timing data."""
+"""What the steps that run engines share: load a job's engine on this GPU, run it, time it, and keep its timing data."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ from enginebuild.accuracy import cases, inputs
 from enginebuild.accuracy.cases import Arrays
 from enginebuild.common import faults, shapes
 from enginebuild.common.builders import RTX
-from enginebuild.common.contracts import Latency, RunParams
+from enginebuild.common.contracts import Latency, RunParams, SpeedupFindings
 from enginebuild.common.filenames import ENGINE
 from enginebuild.common.gpu import Gpu
 from enginebuild.common.shapes import Profile
@@ -21,7 +21,7 @@ from enginebuild.errors import Error, StepError
 from enginebuild.store import files
 from enginebuild.store.timing import TimingStore
 from enginebuild.trt import latency
-from enginebuild.trt.runtime.context import ExecutionContext, Specialise
+from enginebuild.trt.runtime.context import PLAIN, ExecutionContext, Speedups
 from enginebuild.trt.runtime.deserialised import DeserialisedEngine
 from enginebuild.trt.runtime.errors import GpuFault, InputError, LoadError, NotAnEngine, StartError
 from enginebuild.trt.runtime.library import echo, load
@@ -40,7 +40,7 @@ class Harness:
         self.profiles: list[Profile] = job.params["profiles"] or [{}]
         self.runtime_cache: bytes | None = None
         """RTX's runtime cache, with the general kernels compiled so far and no specialised ones."""
-        self._profile_names = job.context.get("profile_names") or engine.profile_names
+        self.profile_names = job.context.get("profile_names") or engine.profile_names
         self._timing_store: TimingStore | None = None
         cache = job.context.get("cache")
         gpu = job.context.get("gpu")
@@ -56,16 +56,16 @@ class Harness:
         return self.engine.library.name == RTX and has_dynamic_input
 
     @contextmanager
-    def execution_context(self, specialise: Specialise) -> Iterator[ExecutionContext]:
+    def execution_context(self, speedups: Speedups = PLAIN) -> Iterator[ExecutionContext]:
         """Start the engine. The general kernels that RTX compiles meanwhile are kept in `runtime_cache`."""
         self.job.phase("starting the engine")
         with _detecting_wrong_gpu(self.job):
-            context = ExecutionContext(self.engine, self.runtime_cache, specialise)
+            context = ExecutionContext(self.engine, self.runtime_cache, speedups)
         with closing(context):
             if self.runtime_cache and not context.cache_accepted:
                 self.job.warn(f"{self.engine.library} refused its runtime cache, so kernels are compiled anew")
             yield context
-            if specialise == "NONE":
+            if speedups.specialise == "NONE":
                 self.runtime_cache = context.runtime_cache()
 
     def run(
@@ -75,13 +75,13 @@ class Harness:
 
         Yields the outputs of each run, after `label` with the profile's name added.
         """
-        values = self._engine_inputs(arrays)
+        values = self.engine_inputs(arrays)
         for profile in self.engine.fitting_profiles(context.sizes(values)):
             if only is not None and profile != only:
                 continue
             where = label
             if len(self.engine.profiles) > 1:
-                where += f" (profile {self._profile_names[profile]})"
+                where += f" (profile {self.profile_names[profile]})"
             self.job.phase(f"running at {where}")
             try:
                 outputs = context.run_arrays(values, profile)
@@ -89,28 +89,35 @@ class Harness:
                 raise StepError(f"the engine failed at {where}: {error}") from None
             yield where, outputs
 
-    def seeded_inputs(self, sizes: dict[str, int]) -> Arrays:
+    def seeded_inputs(self, sizes: dict[str, int], seed: int = 0) -> Arrays:
         """Random inputs with these sizes of the named dimensions. They are the same on every run."""
-        return inputs.make(self.job.params["inputs"], sizes, self.job.params["feeds"])
+        return inputs.make(self.job.params["inputs"], sizes, self.job.params["feeds"], seed=seed)
+
+    def opts(self) -> dict[str, dict[str, int]]:
+        """The opt of each of the engine's profiles, by the profile's name."""
+        names = self.profile_names[: len(self.engine.profiles)]
+        return {name: shapes.corners(profile)[1] for name, profile in zip(names, self.profiles, strict=False)}
 
     def measure_latency(self, context: ExecutionContext, seconds: float, required: bool = False) -> dict[str, Latency]:
         """The latency at the opt of each profile, by the profile's name.
 
         A profile that can't be timed is left out, with a warning, since that says nothing against the engine's outputs.
-        With `required`, it is an error. With general kernels, the latency is recorded in this GPU's timing data too.
+        With `required`, it is an error. The latency is recorded in this GPU's timing data too, unless the context
+        specialises every shape, which `load_engine` does only on request.
         """
-        by_profile = {}
-        for profile, name in enumerate(self._profile_names[: len(self.engine.profiles)]):
+        by_profile: dict[str, Latency] = {}
+        for name, opt in self.opts().items():
             self.job.phase(f"timing profile {name}")
             try:
-                by_profile[name] = self._time_profile(context, profile, seconds)
+                same_call = next((each for each in by_profile.values() if each["sizes"] == opt), None)
+                by_profile[name] = same_call or self._time(context, opt, seconds)
             except Exception as error:  # cuda-bindings and TensorRT raise many kinds
                 traceback.print_exc()
                 message = f"the latency of profile {name} was not measured: {error}"
                 if required:
                     raise StepError(message) from None
                 self.job.warn(message)
-        if by_profile and self._timing_store and context.specialise == "NONE":
+        if by_profile and self._timing_store and context.speedups.specialise == "NONE":
             try:
                 self._timing_store.record_latency(self._goal, by_profile)
             except OSError as error:
@@ -123,15 +130,14 @@ class Harness:
             with self._timing_store.locked(path):
                 files.write(path, self.runtime_cache)
 
-    def _time_profile(self, context: ExecutionContext, profile: int, seconds: float) -> Latency:
-        _, opt, _ = shapes.corners(self.profiles[profile])
-        values = self._engine_inputs(self.seeded_inputs(opt))
+    def _time(self, context: ExecutionContext, opt: dict[str, int], seconds: float) -> Latency:
+        values = self.engine_inputs(self.seeded_inputs(opt))
         try:
-            return latency.measure(context, values, opt, profile, seconds)
+            return latency.measure(context, values, opt, seconds)
         except InputError as error:
             raise StepError(f"the engine can't run at {inputs.label(opt)}: {error}") from None
 
-    def _engine_inputs(self, arrays: Arrays) -> list[Any]:
+    def engine_inputs(self, arrays: Arrays) -> list[Any]:
         """`arrays` in the engine's order and types: `convert.io` or TensorRT may have changed the types."""
         if missing := [tensor.name for tensor in self.engine.inputs if tensor.name not in arrays]:
             raise StepError(f"the engine takes {', '.join(missing)}, which the source model does not")
@@ -151,6 +157,11 @@ class Harness:
         inputs_and_profiles = json.dumps([self.job.params["inputs"], self.profiles], sort_keys=True)
         digest = hashlib.sha256(inputs_and_profiles.encode()).hexdigest()
         return f"{model}.{precision}.{digest[:12]}"
+
+
+def default_speedups(found: SpeedupFindings) -> Speedups:
+    """How `load_engine` runs an engine, given what `verify` found of it."""
+    return Speedups(found.get("cuda_graphs") != "wrong", specialised_graphs=found.get("specialised") == "right")
 
 
 @contextmanager

@@ -73,18 +73,19 @@ def test_wrong_specialised_kernels_are_a_warning(faked, monkeypatch):
     class Faulty(ExecutionContext):
         """A fake of what RTX 1.4 does on Hopper."""
 
-        def __init__(self, engine, runtime_cache, specialise):
-            super().__init__(engine, runtime_cache, specialise)
-            self.factor = 1 if specialise == "NONE" else factor
+        def __init__(self, engine, runtime_cache, speedups):
+            super().__init__(engine, runtime_cache, speedups)
+            self.factor = 1 if speedups.specialise == "NONE" else factor
 
-        def run_arrays(self, values, profile):
+        def run_arrays(self, values, profile=None):
             return {name: self.factor * y for name, y in super().run_arrays(values, profile).items()}
 
     monkeypatch.setattr(harness, "ExecutionContext", Faulty)
     monkeypatch.setattr(harness.Harness, "specialises", True)
-    for factor, count in ((1.001, 0), (1.03, 1)):
+    for factor, count, finding in ((1.0001, 0, "right"), (1.001, 0, "less accurate"), (1.03, 1, "wrong")):
         built = faked(LINEAR)
-        assert built.verify(corners=built.corners())[0]["errors"] == {"y": 0}, factor
+        facts, _ = built.verify(corners=built.corners())
+        assert (facts["errors"], facts["speedups"]["specialised"]) == ({"y": 0}, finding), factor
         assert len(built.warnings) == count
     assert "specialises to a shape are wrong on this GPU: the error of 'y' is 0.03 at" in built.warnings[0]
 

@@ -42,6 +42,31 @@ def work_is_on_the_current_stream(engine):
             assert engine(a, a)["sum"].eq(6).all()
 
 
+def a_repeated_shape_is_replayed_on_the_current_stream_and_earlier_outputs_stay(engine):
+    results = []
+    for step in range(12):
+        with torch.cuda.stream(torch.cuda.Stream() if step % 2 else torch.cuda.default_stream()):
+            a = torch.zeros(6, 4, device="cuda")
+            torch.cuda._sleep(10_000_000)
+            a += step
+            results.append((a, engine(a, a)["sum"]))
+    assert engine._context.was_replayed
+    torch.cuda.synchronize()
+    assert [total.unique().tolist() for _, total in results] == [[2 * step] for step in range(12)]
+
+
+def a_caller_may_capture_a_graph_of_their_own(engine):
+    a = rows(7)
+    for _ in range(5):
+        engine(a, a)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        total = engine(a, a)["sum"]
+    a += 1
+    graph.replay()
+    assert torch.equal(total, 2 * a)
+
+
 def a_wrong_type_gets_a_sentence(engine):
     with pytest.raises(ValueError, match="'a' is float16, but the engine takes float32"):
         engine(rows(2).half(), rows(2))
@@ -54,6 +79,8 @@ def main(two_inputs, with_empty, with_size, data_dependent=None):
     strided_and_misaligned_tensors_are_right(engine)
     work_is_on_the_current_stream(engine)
     a_wrong_type_gets_a_sentence(engine)
+    a_repeated_shape_is_replayed_on_the_current_stream_and_earlier_outputs_stay(engine)
+    a_caller_may_capture_a_graph_of_their_own(engine)
     assert torch.equal(load_engine(with_empty)(rows(0), rows(1))["all"], rows(1))
     assert torch.equal(load_engine(with_size)(rows(1), torch.tensor([3, 4]).cuda())["y"], -rows(1).expand(3, 4))
     if data_dependent:

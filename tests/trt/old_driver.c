@@ -28,6 +28,13 @@ int cuMemAlloc_v2(void **address, size_t size) { *address = malloc(size); return
 int cuMemFree_v2(void *address) { free(address); return 0; }
 int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t size, void *stream) { memcpy(to, from, size); return 0; }
 int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t size, void *stream) { memcpy(to, from, size); return 0; }
+int cuMemcpyDtoDAsync_v2(void *to, void *from, size_t size, void *stream) { memcpy(to, from, size); return 0; }
+int cuStreamBeginCapture_v2(void *stream, int mode) { return 0; }
+int cuStreamEndCapture(void *stream, void **graph) { *graph = malloc(1); return 0; }
+int cuGraphInstantiateWithFlags(void **ready, void *graph, uint64_t flags) { *ready = malloc(1); return 0; }
+int cuGraphLaunch(void *ready, void *stream) { return 0; }
+int cuGraphDestroy(void *graph) { free(graph); return 0; }
+int cuGraphExecDestroy(void *ready) { free(ready); return 0; }
 int cuStreamCreate(void **stream, unsigned flags) { *stream = malloc(1); return 0; }
 int cuStreamDestroy_v2(void *stream) { free(stream); return 0; }
 int cuStreamSynchronize(void *stream) { return 0; }
@@ -54,6 +61,9 @@ static const struct { const char *name; void *address; int since; } FUNCTIONS[] 
     FIRST(cuStreamIsCapturing, 10000), FIRST(cuStreamWaitEvent, 3020),
     FIRST(cuEventCreate, 2000), SECOND(cuEventDestroy, 4000), FIRST(cuEventRecord, 2000),
     FIRST(cuEventElapsedTime, 2000),
+    SECOND(cuMemcpyDtoDAsync, 3020), SECOND(cuStreamBeginCapture, 10010), FIRST(cuStreamEndCapture, 10000),
+    FIRST(cuGraphInstantiateWithFlags, 11040), FIRST(cuGraphLaunch, 10000),
+    FIRST(cuGraphDestroy, 10000), FIRST(cuGraphExecDestroy, 10000),
 };
 
 int cuGetProcAddress_v2(const char *symbol, void **address, int version, uint64_t flags, int *status) {

@@ -82,6 +82,10 @@ class Device:
     def download(self, host: int, address: int, size: int, stream: int) -> None:
         _checked(self._cuda.cuMemcpyDtoHAsync(host, address, size, stream), "run the engine and copy its output")
 
+    def copy(self, to: int, source: int, size: int, stream: int) -> None:
+        """From one address on the GPU to another."""
+        _checked(self._cuda.cuMemcpyDtoDAsync(to, source, size, stream), "copy a tensor within the GPU")
+
     def create_stream(self) -> int:
         flags = int(self._cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
         return int(_checked(self._cuda.cuStreamCreate(flags), "create a stream"))
@@ -92,6 +96,10 @@ class Device:
     def wait(self, stream: int) -> None:
         _checked(self._cuda.cuStreamSynchronize(stream), "run the engine")
 
+    def wait_quietly(self, stream: int) -> None:
+        """This is for cleaning up, so a failure is not reported."""
+        self._cuda.cuStreamSynchronize(stream)
+
     def wait_for_all_streams(self) -> None:
         """This is for cleaning up, so a failure is not reported."""
         self._cuda.cuCtxSynchronize()
@@ -99,7 +107,7 @@ class Device:
     def order_streams(self, earlier: int, later: int) -> None:
         """Make what is put on `later` from now on wait for what is on `earlier`."""
         cuda = self._cuda
-        if int(_checked(cuda.cuStreamIsCapturing(later), "ask about a stream")):
+        if self.is_capturing(later):
             return  # a CUDA graph can't wait for work outside it
         event = _checked(cuda.cuEventCreate(0), "create an event")
         try:
@@ -107,6 +115,34 @@ class Device:
             _checked(cuda.cuStreamWaitEvent(later, event, 0), "order two streams")
         finally:
             cuda.cuEventDestroy(event)
+
+    def is_capturing(self, stream: int) -> bool:
+        """Whether what is put on a stream goes into a CUDA graph, rather than to the GPU."""
+        return bool(int(_checked(self._cuda.cuStreamIsCapturing(stream), "ask about a stream")))
+
+    def capture(self, enqueue: Callable[[int], None]) -> Any:
+        """A CUDA graph, ready to launch, of what `enqueue` puts on the stream that it is given. Nothing runs."""
+        cuda = self._cuda
+        stream = self.create_stream()  # the default stream can't be captured
+        mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL  # other threads may go on using CUDA
+        graph = None
+        try:
+            _checked(cuda.cuStreamBeginCapture(stream, mode), "begin a capture")
+            try:
+                enqueue(stream)
+            finally:
+                graph = _checked(cuda.cuStreamEndCapture(stream), "capture the engine")
+            return _checked(cuda.cuGraphInstantiate(graph, 0), "prepare a graph")
+        finally:
+            if graph is not None:
+                cuda.cuGraphDestroy(graph)
+            self.destroy_stream(stream)
+
+    def launch(self, graph: Any, stream: int) -> None:
+        _checked(self._cuda.cuGraphLaunch(graph, stream), "launch a graph")
+
+    def destroy_graph(self, graph: Any) -> None:
+        self._cuda.cuGraphExecDestroy(graph)
 
     def time(self, enqueue: Callable[[], None], stream: int, count: int) -> list[float]:
         """The GPU's milliseconds for each of `count` calls, queued back to back."""

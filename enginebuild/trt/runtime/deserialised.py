@@ -98,10 +98,17 @@ class DeserialisedEngine:
             if all(size in allowed for size, allowed in zip(sizes, ranges, strict=True))
         ]
 
+    def is_exact(self, profile: int) -> bool:
+        """Whether a profile takes only one shape of each input."""
+        return all(each.min == each.max for each in self.profiles[profile])
+
     def choose_profile(self, sizes: Sequence[Shape]) -> int:
-        """The index of the first profile that fits. Raises InputError, which lists the profiles, if none does."""
+        """The index of the profile that is for exactly these sizes, which is the fastest, or else the first that fits.
+
+        Raises InputError, which lists the profiles, if none does.
+        """
         if fitting := self.fitting_profiles(sizes):
-            return fitting[0]
+            return next(filter(self.is_exact, fitting), fitting[0])
         lines = [f"{self.path.name} can't take {self.describe_inputs(map(list, sizes))}. It takes"]
         for name, ranges in zip(self.profile_names, self.profiles, strict=True):
             lines.append(f"  profile {name}: {self.describe_inputs(ranges)}")

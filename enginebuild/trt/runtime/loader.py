@@ -9,8 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from enginebuild.store import files
-from enginebuild.trt.runtime.context import ExecutionContext
+from enginebuild.common import gpu
+from enginebuild.store import digests, files
+from enginebuild.trt.runtime.context import ExecutionContext, Speedups
 from enginebuild.trt.runtime.deserialised import DeserialisedEngine, Range, Tensor
 from enginebuild.trt.runtime.errors import InputError
 from enginebuild.trt.runtime.memory import TorchMemory, as_array, is_torch_tensor
@@ -22,7 +23,7 @@ _MANIFEST_DEPTH = 5
 class Engine:
     """A loaded engine. Call it with inputs in order, by keyword, or as one dict. It returns a dict of outputs, by name.
 
-    numpy arrays give numpy arrays. CUDA tensors give CUDA tensors, with no copy, on torch's current stream.
+    numpy arrays give numpy arrays. CUDA tensors give CUDA tensors, on torch's current stream.
     """
 
     def __init__(self, context: ExecutionContext) -> None:
@@ -81,7 +82,7 @@ class Engine:
 
     @cached_property
     def _torch_memory(self) -> TorchMemory:
-        return TorchMemory(self._deserialised.device.index, self.inputs + self.outputs)
+        return TorchMemory(self._deserialised.device, self.inputs + self.outputs)
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The arguments of a call, in the order of the engine's inputs."""
@@ -103,15 +104,18 @@ def load_engine(
     plugins: Iterable[str | os.PathLike[str]] = (),
     cache: str | os.PathLike[str] | None = None,
     host_code: bool = False,
-    specialise: bool = False,
+    specialise: bool | None = None,
+    cuda_graphs: bool | None = None,
 ) -> Engine:
     """Load a TensorRT or TensorRT-RTX engine, whoever built it.
 
-    device:     the GPU's index; by default the current one.
-    plugins:    plugin libraries to load first.
-    cache:      RTX's runtime cache; by default `path` + ".cache", if there is one.
-    host_code:  allow an engine that holds code for the CPU, as version-compatible ones do.
-    specialise: let RTX compile kernels for each exact shape, in the background. They may be faster, or wrong.
+    device:      the GPU's index; by default the current one.
+    plugins:     plugin libraries to load first.
+    cache:       RTX's runtime cache; by default `path` + ".cache", if there is one.
+    host_code:   allow an engine that holds code for the CPU, as version-compatible ones do.
+    specialise:  let RTX compile kernels for each exact shape. They may be faster, or wrong. By default, only
+                 repeated shapes get them, and only if `verify` found them right for this engine and GPU.
+    cuda_graphs: replay a repeated shape as a CUDA graph. By default it is on, unless `verify` found that wrong.
     """
     path = Path(path)
     hints = _manifest_hints(path)
@@ -120,13 +124,26 @@ def load_engine(
 
     cache_path = Path(cache or f"{path}.cache")
     runtime_cache = cache_path.read_bytes() if cache_path.is_file() else None
-    context = ExecutionContext(deserialised, runtime_cache, "LAZY" if specialise else "NONE")
+    context = ExecutionContext(deserialised, runtime_cache, _speedups(deserialised, hints, specialise, cuda_graphs))
     if runtime_cache is not None and not context.cache_accepted:
         message = f"{cache_path} is not for this GPU and {deserialised.library}, so kernels were compiled anew"
         warnings.warn(message, stacklevel=2)
     if hints.out_of_date:
         warnings.warn(f"{path} is out of date: its last build failed, or an input has changed", stacklevel=2)
     return Engine(context)
+
+
+def _speedups(
+    engine: DeserialisedEngine, hints: "_ManifestHints", specialise: bool | None, cuda_graphs: bool | None
+) -> Speedups:
+    """What the caller asked for, and where they did not say, what `verify` found."""
+    if cuda_graphs is None:
+        cuda_graphs = hints.cuda_graphs
+    if specialise is not None:
+        return Speedups(cuda_graphs, specialised_graphs=specialise, specialise="LAZY" if specialise else "NONE")
+    # A wrong hint could give wrong outputs here, so the manifest must be about these very bytes.
+    is_verified = hints.specialised_on == engine.device.name and digests.of_file(engine.path) == hints.sha256
+    return Speedups(cuda_graphs, specialised_graphs=is_verified)
 
 
 def _close(context: ExecutionContext) -> None:
@@ -153,10 +170,14 @@ class _ManifestHints(NamedTuple):
     built_for: str | None = None
     profile_names: Sequence[str] = ()
     out_of_date: bool = False
+    sha256: str | None = None
+    cuda_graphs: bool = True
+    specialised_on: str | None = None
+    """The name of the GPU on which RTX's specialised kernels were found right."""
 
 
 def _manifest_hints(path: Path) -> _ManifestHints:
-    """What the nearest manifest says of this file. It only improves messages, so a bad manifest is ignored."""
+    """What the nearest manifest says of this file. An engine runs without one, so a bad one is ignored."""
     path = path.absolute()
     for folder in list(path.parents)[:_MANIFEST_DEPTH]:
         try:
@@ -164,12 +185,16 @@ def _manifest_hints(path: Path) -> _ManifestHints:
             for artifact in manifest["artifacts"]:
                 if folder / artifact["path"] != path or artifact["size"] != path.stat().st_size:
                     continue
-                gpu = artifact.get("gpu")
+                built_for = artifact.get("gpu")
+                found = artifact.get("verification", {})
                 return _ManifestHints(
-                    built_for=f"{gpu} (target {artifact.get('target')})" if gpu else None,
+                    built_for=f"{built_for} (target {artifact.get('target')})" if built_for else None,
                     profile_names=list(artifact.get("profiles") or ()),
                     out_of_date=artifact.get("up_to_date") is False,
+                    sha256=artifact.get("sha256"),
+                    cuda_graphs=found.get("cuda_graphs") != "wrong",
+                    specialised_on=gpu.name_in(found["gpu"]) if found.get("specialised") == "right" else None,
                 )
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
             continue
     return _ManifestHints()

@@ -21,7 +21,7 @@ _ALIGNMENT = 256
 
 
 class Memory(Protocol):
-    """Gives an ExecutionContext the addresses of one kind of array.
+    """Gives a Launcher the addresses of one kind of array.
 
     An address is never null, even for an empty tensor, because TensorRT takes null for a missing tensor.
     """
@@ -38,6 +38,23 @@ class Memory(Protocol):
 
     def take(self, tensors: list[Tensor], shapes: list[Shape]) -> dict[str, Any]:
         """The outputs by name, once the engine has been launched. They may be smaller than what was reserved."""
+
+
+class CallerMemory(Memory, Protocol):
+    """The Memory of a caller's arrays, which can also be copied to and from the buffers of a CUDA graph."""
+
+    def copy_in(self, value: Any, address: int) -> None:
+        """Copy an input's value to an address on the GPU."""
+
+    def copy_out(self, tensors: list[Tensor], shapes: list[Shape], addresses: dict[str, int]) -> dict[str, Any]:
+        """New arrays, by name, with what the outputs at `addresses` will hold once the engine has run."""
+
+
+def item_size(name: str) -> int:
+    """The bytes of one element of a type. Unlike `numpy_type`, it never needs ml_dtypes."""
+    if name.startswith("float8"):
+        return 1
+    return 2 if name == "bfloat16" else np.dtype(name).itemsize
 
 
 @cache
@@ -97,7 +114,7 @@ def _check_type(tensor: Tensor, dtype: str) -> None:
         raise InputError(f"{tensor.name!r} is {dtype}, but the engine takes {tensor.dtype}: convert it first")
 
 
-class _Buffer(NamedTuple):
+class Buffer(NamedTuple):
     """Memory on the GPU."""
 
     address: int
@@ -109,15 +126,18 @@ class NumpyMemory:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._buffers: dict[str, _Buffer] = {}
+        self._buffers: dict[str, Buffer] = {}
         self._host_outputs: dict[str, NDArray[Any]] = {}
         self.stream = device.create_stream()
 
     def put(self, tensor: Tensor, value: NDArray[Any]) -> int:
         address = self._buffer_address(tensor.name, value.nbytes)
+        self.copy_in(value, address)
+        return address
+
+    def copy_in(self, value: NDArray[Any], address: int) -> None:
         if value.nbytes:
             self._device.upload(address, value.ctypes.data, value.nbytes, self.stream)
-        return address
 
     def reserve(self, tensor: Tensor, shape: Shape) -> int:
         dtype = numpy_type(tensor.dtype)
@@ -128,6 +148,9 @@ class NumpyMemory:
         return self._buffer_address(tensor.name, math.prod(shape) * dtype.itemsize)
 
     def take(self, tensors: list[Tensor], shapes: list[Shape]) -> dict[str, Any]:
+        return self.copy_out(tensors, shapes, {name: buffer.address for name, buffer in self._buffers.items()})
+
+    def copy_out(self, tensors: list[Tensor], shapes: list[Shape], addresses: dict[str, int]) -> dict[str, Any]:
         arrays = {}
         for tensor, shape in zip(tensors, shapes, strict=True):
             if tensor.on_host:
@@ -135,7 +158,7 @@ class NumpyMemory:
                 continue
             array = np.empty(shape, numpy_type(tensor.dtype))
             if array.nbytes:
-                self._device.download(array.ctypes.data, self._buffers[tensor.name].address, array.nbytes, self.stream)
+                self._device.download(array.ctypes.data, addresses[tensor.name], array.nbytes, self.stream)
             arrays[tensor.name] = array
         self._device.wait(self.stream)
         return arrays
@@ -151,21 +174,22 @@ class NumpyMemory:
         if name in self._buffers and self._buffers[name].size < size:
             self._device.free(self._buffers.pop(name).address)
         if name not in self._buffers:
-            self._buffers[name] = _Buffer(self._device.allocate(max(size, 1)), size)
+            self._buffers[name] = Buffer(self._device.allocate(max(size, 1)), size)
         return self._buffers[name].address
 
 
 class TorchMemory:
     """The Memory for torch tensors. It runs on torch's current stream, with outputs from torch's allocator."""
 
-    def __init__(self, device_index: int, tensors: list[Tensor]) -> None:
+    def __init__(self, device: Device, tensors: list[Tensor]) -> None:
         """`tensors` are the engine's inputs and outputs."""
         torch = sys.modules["torch"]
         if not torch.cuda.is_available():
             raise InputError("this torch can't use CUDA: pass numpy arrays")
         self._torch = torch
-        self._device_index = device_index
-        self._device = torch.device("cuda", device_index)
+        self._gpu = device
+        self._device_index = device.index
+        self._device = torch.device("cuda", device.index)
         self._types = {tensor.name: getattr(torch, tensor.dtype) for tensor in tensors}
         self._outputs: dict[str, Any] = {}
         """What has been reserved and not yet taken."""
@@ -217,6 +241,19 @@ class TorchMemory:
             value = self._outputs.pop(tensor.name)
             if value.shape != shape:  # its shape depended on the data, so it was reserved flat, and larger
                 value = value[: math.prod(shape)].view(shape)
+            outputs[tensor.name] = value
+        return outputs
+
+    def copy_in(self, value: Any, address: int) -> None:
+        if size := value.nbytes:
+            self._gpu.copy(address, value.data_ptr(), size, self.stream)
+
+    def copy_out(self, tensors: list[Tensor], shapes: list[Shape], addresses: dict[str, int]) -> dict[str, Any]:
+        outputs = {}
+        for tensor, shape in zip(tensors, shapes, strict=True):
+            value = self._torch.empty(shape, dtype=self._types[tensor.name], device=self._device)
+            if size := value.nbytes:
+                self._gpu.copy(value.data_ptr(), addresses[tensor.name], size, self.stream)
             outputs[tensor.name] = value
         return outputs
 

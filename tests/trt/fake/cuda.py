@@ -14,7 +14,11 @@ CUstream_flags = SimpleNamespace(CU_STREAM_NON_BLOCKING=1)
 CUdevice_attribute = SimpleNamespace(
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR=0, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR=1
 )
+CUstreamCaptureMode = SimpleNamespace(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL=1)
 allocations = {}
+captures = {}
+"""By each stream that is being captured, the functions that have been put on it."""
+_stream_ids = itertools.count(7)
 _event_ids = itertools.count(1)
 _event_times = {}
 
@@ -43,6 +47,17 @@ def cuMemcpyDtoHAsync(host, device, size, stream):
     return (0,)
 
 
+def cuStreamBeginCapture(stream, mode):
+    captures[stream] = []
+    return (0,)
+
+
+def cuGraphLaunch(graph, stream):
+    for work in graph:
+        work()
+    return (0,)
+
+
 def cuEventRecord(event, stream):
     _event_times[event] = time.perf_counter()
     return (0,)
@@ -65,6 +80,7 @@ def cuMemGetInfo():
 
 
 _SUCCEED = "Init CtxPushCurrent CtxPopCurrent CtxSynchronize StreamDestroy StreamSynchronize EventDestroy"
+_SUCCEED += " GraphDestroy GraphExecDestroy"
 globals().update(
     {f"cu{name}": lambda *arguments: (0,) for name in _SUCCEED.split()},
     cuCtxGetDevice=lambda: (0, 0),
@@ -73,6 +89,9 @@ globals().update(
     cuDeviceGetName=lambda length, device: (0, nvml.current()[0].encode() + b"\0 "),
     cuDeviceGetAttribute=lambda attribute, device: (0, divmod(nvml.current()[1], 10)[attribute]),
     cuDevicePrimaryCtxRetain=lambda device: (0, 1),
-    cuStreamCreate=lambda flags: (0, 7),
+    cuStreamCreate=lambda flags: (0, next(_stream_ids)),
+    cuStreamIsCapturing=lambda stream: (0, stream in captures),
+    cuStreamEndCapture=lambda stream: (0, captures.pop(stream)),
+    cuGraphInstantiate=lambda graph, flags: (0, graph),
     cuEventCreate=lambda flags: (0, next(_event_ids)),
 )

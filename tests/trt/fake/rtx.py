@@ -70,8 +70,10 @@ class Runtime(classic.Runtime):
     def deserialize_cuda_engine(self, data):
         engine = super().deserialize_cuda_engine(bytes(data)[len(_HEADER) :])
         start = engine.create_execution_context
-        engine.create_execution_context = lambda config: start()
+        engine.create_execution_context = lambda config: start(None)
         engine.create_runtime_config = lambda: SimpleNamespace(
-            create_runtime_cache=IRuntimeCache, set_runtime_cache=lambda cache: True
+            create_runtime_cache=IRuntimeCache,
+            set_runtime_cache=lambda cache: True,
+            set_execution_context_allocation_strategy=lambda strategy: None,
         )
         return engine

@@ -1,8 +1,9 @@
 """A fake classic TensorRT: an engine is an ONNX model for onnxruntime, and a timing cache a set of names.
 
 It has only what enginebuild uses, under the real names, and records each use in `calls`. It treats
-mismatches as NVIDIA documents. FAKE_FAULT makes engines wrong: `off`, `nan`, or `second-profile`.
-FAKE_ERROR makes a call fail with TensorRT's words: `STAGE: WORDS`, for parse, build, load, start or select.
+mismatches as NVIDIA documents. FAKE_FAULT makes engines wrong: `off`, `nan`, `second-profile` or `replay`.
+FAKE_ERROR makes a call fail with TensorRT's words: `STAGE: WORDS`, for parse, build, load, start, select or
+capture.
 A test may set `__version__` before the first import by enginebuild, to get the faults of that version's bindings.
 """
 
@@ -14,7 +15,7 @@ import struct
 import sys
 from types import SimpleNamespace
 
-from tests.trt.fake import nvml
+from tests.trt.fake import cuda, nvml
 
 __version__ = "10.16.1.11"
 calls = []
@@ -25,6 +26,8 @@ Severity = enum.Enum("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE")
 TensorIOMode = enum.Enum("TensorIOMode", "INPUT OUTPUT")
 TensorFormat = enum.Enum("TensorFormat", "LINEAR")
 TensorLocation = enum.Enum("TensorLocation", "DEVICE HOST")
+ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", "USER_MANAGED")
+ProfilingVerbosity = enum.Enum("ProfilingVerbosity", "DETAILED")
 MemoryPoolType = enum.Enum("MemoryPoolType", "WORKSPACE")
 HardwareCompatibilityLevel = enum.Enum("HardwareCompatibilityLevel", "NONE AMPERE_PLUS")
 NetworkDefinitionCreationFlag = enum.IntEnum("NetworkDefinitionCreationFlag", "STRONGLY_TYPED")
@@ -324,7 +327,7 @@ class ICudaEngine(_Recorded):
         self.refittable = "REFIT" in facts.flags
         self.streamable_weights_size = streamable_weights if "WEIGHT_STREAMING" in facts.flags else 0
         self.weight_streaming_budget_v2 = self.streamable_weights_size
-        self.device_memory_size_v2 = 1 << 30
+        self.device_memory_size_v2 = 1 << 30 if self.streamable_weights_size > 1 << 30 else 1024
         self.get_tensor_name = list(tensors).__getitem__
         self.get_tensor_mode = lambda name: TensorIOMode["INPUT" if tensors[name] in network._inputs else "OUTPUT"]
         self.get_tensor_dtype = lambda name: tensors[name].dtype
@@ -335,7 +338,7 @@ class ICudaEngine(_Recorded):
         self.get_tensor_profile_shape = lambda name, index: facts.profiles[index][name]
         self.get_tensor_profile_values = lambda index, name: facts.profiles[index][name]
         self.get_device_memory_size_for_profile_v2 = lambda index: 1024
-        self.create_execution_context = lambda: None if _fails("start") else IExecutionContext(self)
+        self.create_execution_context = lambda strategy: None if _fails("start") else IExecutionContext(self)
 
     def get_weight_streaming_automatic_budget(self):
         """As the real binding does, it cuts the answer to 32 bits."""
@@ -367,6 +370,7 @@ class IExecutionContext(_Recorded):
         self._allocators = {}
         self.active_optimization_profile = 0
         self.set_output_allocator = self._allocators.__setitem__
+        self.set_device_memory = lambda address, size: None
         self._inferred = False
 
     def set_input_shape(self, name, shape):
@@ -405,12 +409,21 @@ class IExecutionContext(_Recorded):
         return True
 
     def execute_async_v3(self, stream):
+        if stream not in cuda.captures:
+            return self._execute(stream)
+        if _fails("capture"):
+            return False
+        if self._fault != "replay":
+            cuda.captures[stream].append(lambda: self._execute(stream))
+        return True
+
+    def _execute(self, stream):
         for name, array in self._run().items():
             address = self._addresses[name]
             if self._data_dependent:
                 address = self._allocators[name].reallocate_output_async(name, 0, array.nbytes + 64, 256, stream)
                 self._allocators[name].notify_shape(name, array.shape)
-            if self._fault in ("off", "nan") or (self._fault and self.active_optimization_profile):
+            if self._fault in ("off", "nan") or (self._fault == "second-profile" and self.active_optimization_profile):
                 array = array * array.dtype.type("nan" if self._fault == "nan" else 1.5)
             ctypes.memmove(address, array.tobytes(), array.nbytes)
         return True
