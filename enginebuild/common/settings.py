@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from enginebuild.common.shapes import Dim, Profile
 
 CalibrationMethod = Literal["minmax", "percentile", "entropy"]
+Placement = Literal["nvidia", "layers"]
 
 
 class FileSettings(TypedDict):
@@ -62,6 +63,7 @@ class ConvertSettings(TypedDict, total=False):
     keep_fp32: list[str]
     method: CalibrationMethod
     io: dict[str, str]
+    placement: Placement
 
 
 class ImageSettings(TypedDict, total=False):

@@ -249,6 +249,8 @@ class GraphTasks:
     def _convert_params(self) -> contracts.ConvertParams:
         settings = self.model.convert.copy()
         settings.pop("method", None)  # it is calibrate's, and reaches this step through the ranges
+        if not PRECISIONS[self.precision].quantises_activations:
+            settings.pop("placement", None)
         return {"precision": self.precision, "convert": settings}
 
     def _from_lock(self) -> Recipe[Checked]:

@@ -1,4 +1,4 @@
-"""Find the range of each layer's input from the user's data, in memory that does not grow with the data.
+"""Find the range of each activation that may be quantised from the user's data, in memory that does not grow with it.
 
 onnxruntime's calibrators need the model in one protobuf, and give neither the tensors of subgraphs nor the
 statistics of each channel that smoothing needs. So the data streams through twice here, first for each
@@ -6,7 +6,7 @@ channel's peak and then for a histogram of fixed size. The search for the least 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from enginebuild.accuracy.samples import Sample
 from enginebuild.common.settings import CalibrationMethod
 from enginebuild.errors import StepError
-from enginebuild.precision import layers, probe, smoothing
+from enginebuild.precision import hazards, layers, placement, probe, smoothing
 from enginebuild.precision.layers import Layer
 from enginebuild.precision.ranges import Range, Ranges
 
@@ -30,27 +30,33 @@ _CHUNK = 1 << 15
 def calibrate(
     graph: gs.Graph, read_samples: Callable[[], Iterable[Sample]], method: CalibrationMethod | None, scratch: Path
 ) -> Ranges:
-    """The ranges of the layers' inputs in a normalised graph. `read_samples` is called for each pass over the data."""
+    """The ranges of a normalised graph's layer inputs and sites. `read_samples` is called for each pass over the data.
+
+    They serve every placement. A site whose values don't fit fp16, as after padding with -inf, gets no range.
+    """
+    all_layers = list(layers.find(graph))
     readers = defaultdict(list)
-    for layer in layers.find(graph):
+    for layer in all_layers:
         if layer.quantisable and isinstance(layer.activation, gs.Variable):
             readers[layer.activation.name].append(layer)
     if not readers:
         return {}
     statistics = {name: _Statistics(tensor_readers) for name, tensor_readers in readers.items()}
+    for site in placement.sites(graph, all_layers):
+        statistics.setdefault(site.tensor.name, _Statistics([]))
     run = probe.runner(graph, statistics.keys(), scratch)
 
-    for name, values in _activations(run, read_samples()):
+    for name, values in _activations(run, read_samples(), readers.keys()):
         statistics[name].add_to_peaks(values)
-    nonzero = {name: tensor for name, tensor in statistics.items() if tensor.peaks.any()}
-    for tensor in nonzero.values():
+    usable = {name: tensor for name, tensor in statistics.items() if tensor.is_usable()}
+    for tensor in usable.values():
         tensor.choose_smoothing()
 
     if method != "minmax":
-        for name, values in _activations(run, read_samples()):
-            if name in nonzero:
-                nonzero[name].add_to_histograms(values)
-    return {name: tensor.range(method) for name, tensor in nonzero.items()}
+        for name, values in _activations(run, read_samples(), readers.keys()):
+            if name in usable:
+                usable[name].add_to_histograms(values)
+    return {name: tensor.range(method) for name, tensor in usable.items()}
 
 
 class _Statistics:
@@ -78,6 +84,11 @@ class _Statistics:
         self.peaks = np.max([self.peaks, rows.max(axis=0), -rows.min(axis=0)], axis=0)
         if self.smoothable:
             self.sums_of_squares += np.einsum("ij,ij->j", rows, rows)
+
+    def is_usable(self) -> bool:
+        if not self.readers:
+            return 0 < self._peak() <= hazards.FP16_LARGEST
+        return self._peak() > 0
 
     def choose_smoothing(self) -> None:
         if self.smoothable and self.rows >= smoothing.MIN_ROWS:
@@ -118,7 +129,9 @@ def _common_input_channels(readers: list[Layer]) -> int | None:
     return counts.pop() if len(counts) == 1 else None
 
 
-def _activations(run: probe.Probe, samples: Iterable[Sample]) -> Iterator[tuple[str, NDArray[Any]]]:
+def _activations(
+    run: probe.Probe, samples: Iterable[Sample], must_be_finite: Container[str]
+) -> Iterator[tuple[str, NDArray[Any]]]:
     """The name and flat values of each watched tensor, for one sample after another."""
     for sample in samples:
         try:
@@ -127,7 +140,7 @@ def _activations(run: probe.Probe, samples: Iterable[Sample]) -> Iterator[tuple[
             raise StepError(f"the model fails on {sample.name}: {error}") from None
         while watched:
             name, values = watched.popitem()  # so that each is freed once it is used
-            if not np.isfinite(values).all():
+            if name in must_be_finite and not np.isfinite(values).all():
                 raise StepError(f"{sample.name} gives NaN or inf in the tensor {name!r}, so it can't be calibrated on")
             if values.size:
                 yield name, values

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import onnx_graphsurgeon as gs
 
 from enginebuild.common.precisions import UNCONVERTED, Precision
+from enginebuild.common.settings import Placement
 from enginebuild.graphs import nodes
-from enginebuild.precision import casts, elements, hazards, layers, quantise
+from enginebuild.precision import casts, elements, hazards, kernels, layers, placement, quantise
 from enginebuild.precision.elements import FP32
-from enginebuild.precision.formats import FORMATS
+from enginebuild.precision.formats import FORMATS, Format
 from enginebuild.precision.layers import Layer
-from enginebuild.precision.ranges import Ranges
+from enginebuild.precision.placement import Site
+from enginebuild.precision.ranges import Range, Ranges
 
 MIN_SHARE = 0.5
 """With less of its weights lowered than this, a model does not have the precision in its name."""
@@ -29,6 +31,7 @@ class Conversion:
     """Types for the graph's inputs and outputs, by glob."""
     keep_fp32: frozenset[str]
     """The nodes that the user wants left as they are: in fp32, and unquantised."""
+    placement: Placement = "nvidia"
     widened: frozenset[str] = frozenset()
     """Nodes whose floats must be fp32. They may still be quantised."""
     unquantised: frozenset[str] = frozenset()
@@ -43,17 +46,62 @@ class Conversion:
     def quantises(self) -> bool:
         return self.precision.quantises_weights
 
+    @property
+    def form(self) -> Format:
+        """Only for a conversion that quantises."""
+        return FORMATS[self.precision.name]
+
+    @property
+    def follows_nvidia(self) -> bool:
+        """Whether NVIDIA's placement applies. It is for formats with one scale for each activation."""
+        return self.placement == "nvidia" and self.quantises and self.form.block_size is None
+
 
 def layers_to_quantise(graph: gs.Graph, conversion: Conversion) -> list[Layer]:
     """The layers that `conversion` quantises. There are none in a graph that has Q/DQ nodes of its own."""
     if not conversion.quantises or nodes.is_quantised(graph):
         return []
+    all_layers = list(layers.find(graph))
+    chosen = [layer for layer in all_layers if not quantise.obstacle(layer, conversion.precision, conversion.ranges)]
+    if not conversion.form.has_every_convolution:
+        chosen = [layer for layer in chosen if not kernels.lacks_fp8_kernel(layer)]
+    if conversion.follows_nvidia:
+        wide = [layer for layer in chosen if not kernels.is_too_narrow(layer)]
+        # A model of narrow layers still gets the precision that was asked for.
+        if layers.share(all_layers, {layer.name for layer in wide}) >= MIN_SHARE:
+            chosen = wide
     excluded = conversion.keep_fp32 | conversion.unquantised
+    return [layer for layer in chosen if layer.name not in excluded]
+
+
+def _sites_to_quantise(graph: gs.Graph, conversion: Conversion, quantised: Set[str]) -> list[Site]:
+    """The sites beside the `quantised` layers. A smoothed tensor has no scale that suits any reader but its layers."""
+    if not conversion.follows_nvidia:
+        return []
+    kept = conversion.keep_fp32 | conversion.widened
     return [
-        layer
-        for layer in layers.find(graph)
-        if layer.name not in excluded and quantise.obstacle(layer, conversion.precision, conversion.ranges) is None
+        site
+        for site in placement.sites(graph, layers.find(graph))
+        if site.beside & quantised
+        and site.node.name not in kept
+        and _has_plain_range(site.tensor.name, conversion)
+        and (conversion.form.quantises_pooling or site.node.op not in placement.POOLS)
     ]
+
+
+def _has_plain_range(name: str, conversion: Conversion) -> bool:
+    return name in conversion.ranges and quantise.smoothing_of(conversion.ranges[name], conversion.form) is None
+
+
+def _with_shared_scales(graph: gs.Graph, conversion: Conversion, tensors: list[gs.Tensor]) -> Ranges:
+    """The conversion's ranges, in which those of `tensors` that need one scale have the widest among them."""
+    ranges = dict(conversion.ranges)
+    if conversion.follows_nvidia:
+        names = {tensor.name for tensor in tensors if _has_plain_range(tensor.name, conversion)}
+        for group in placement.scale_groups(graph, names):
+            widest = Range(int8=max(ranges[name].int8 for name in group), fp8=max(ranges[name].fp8 for name in group))
+            ranges |= dict.fromkeys(group, widest)
+    return ranges
 
 
 def apply(graph: gs.Graph, conversion: Conversion) -> list[str]:
@@ -72,19 +120,22 @@ def _lower(graph: gs.Graph, conversion: Conversion) -> list[str]:
     original_names = elements.float_nodes(graph)
     quantised = layers_to_quantise(graph, conversion)
     quantised_names = {layer.name for layer in quantised}
+    sites = _sites_to_quantise(graph, conversion, quantised_names)
+    in_chains = quantised_names | {site.node.name for site in sites}
     in_fp32 = {*conversion.keep_fp32, *conversion.widened, *_own_qdq_chains(graph)}
 
     if element != FP32:
         hazards.clamp_sentinels(graph, element, spared=in_fp32)
     if conversion.quantises:
-        quantise.quantise(quantised, conversion.precision, conversion.ranges)
-        if FORMATS[conversion.precision.name].sums_in_fp32:
-            in_fp32 |= quantised_names
+        activations = [layer.activation for layer in quantised] + [site.tensor for site in sites]
+        quantise.quantise(graph, quantised, sites, conversion.form, _with_shared_scales(graph, conversion, activations))
+        if conversion.form.sums_in_fp32:
+            in_fp32 |= in_chains
     in_fp32 |= hazards.unsafe(graph, element)
     in_fp32 = _with_qdq_chains(graph, in_fp32)
     casts.retype(graph, {node.name: FP32 if node.name in in_fp32 else element for _, node in nodes.walk(graph)})
 
-    kept = in_fp32 - quantised_names
+    kept = in_fp32 - in_chains
     return [name for name in original_names if name in kept]
 
 

@@ -39,6 +39,10 @@ class Format:
     """Picks, from an activation's range, the magnitude that maps to `high`. None if only weights are quantised."""
     smooths: bool = False
     """Whether a range's smoothing is applied. If so, `calibrated_limit` must be one measured after smoothing."""
+    quantises_pooling: bool = False
+    """Whether TensorRT has pooling kernels for it."""
+    has_every_convolution: bool = True
+    """If not, it has the limits of `kernels.lacks_fp8_kernel`."""
     sums_in_fp32: bool = False
     """Whether the quantised layers must be typed fp32, whatever the float type of the graph is.
 
@@ -57,6 +61,7 @@ FORMATS = {
         scale_dtype=np.float32,
         calibrated_limit=lambda calibrated: calibrated.int8,
         smooths=True,
+        quantises_pooling=True,
         sums_in_fp32=True,
     ),
     "fp8": Format(
@@ -67,6 +72,7 @@ FORMATS = {
         is_integer=False,
         scale_dtype=ml_dtypes.bfloat16,
         calibrated_limit=lambda calibrated: calibrated.fp8,
+        has_every_convolution=False,
     ),
     "int4": Format(
         dtype=ml_dtypes.int4,

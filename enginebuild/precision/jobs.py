@@ -12,7 +12,7 @@ from enginebuild.common.precisions import PRECISIONS, Precision
 from enginebuild.core.job import Job
 from enginebuild.errors import StepError
 from enginebuild.graphs import files, nodes, typing
-from enginebuild.precision import elements, layers, opsets, quantise, ranges
+from enginebuild.precision import elements, kernels, layers, opsets, quantise, ranges
 from enginebuild.precision.conversion import MIN_SHARE, Conversion, apply
 from enginebuild.precision.formats import FORMATS
 
@@ -32,6 +32,7 @@ def load(job: Job[ConvertParams]) -> tuple[gs.Graph, Conversion]:
         ranges=ranges.read(job.inputs.get("ranges")),
         io=settings.get("io", {}),
         keep_fp32=_matching_nodes(graph, settings.get("keep_fp32", []), job.warn),
+        placement=settings.get("placement", "nvidia"),
     )
     return graph, conversion
 
@@ -86,11 +87,22 @@ def convert_and_write(graph: gs.Graph, conversion: Conversion, job: Job[ConvertP
     # A float conversion leaves the source's own quantised layers alone, so a low share is no surprise then.
     low_share_expected = not conversion.quantises and nodes.is_quantised(graph)
     if share < MIN_SHARE and not low_share_expected:
-        job.warn(f"only {share:.0%} of the weights are in {name}; the rest need more, or are kept")
+        job.warn(f"only {share:.0%} of the weights are in {name}; {_why_so_few(all_layers, conversion)}")
 
     files.write(graph, job.out / MODEL)
     signature = typing.signature(graph)
     return {"inputs": signature["inputs"], "outputs": signature["outputs"], "kept": kept, "share": share}
+
+
+def _why_so_few(all_layers: list[layers.Layer], conversion: Conversion) -> str:
+    if conversion.quantises and not conversion.form.has_every_convolution:
+        lacking = [layer.name for layer in all_layers if kernels.lacks_fp8_kernel(layer)]
+        if lacking:
+            return (
+                f"TensorRT has no {conversion.precision.name} kernel for {words.few(lacking)}. A convolution needs "
+                "over 16 channels, one group and a window of at most 32 elements, and can't be transposed. Try int8"
+            )
+    return "the rest need more, or are kept"
 
 
 def _require_same_precision(graph: gs.Graph, name: str) -> None:

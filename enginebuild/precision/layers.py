@@ -46,6 +46,15 @@ class Layer:
         return math.prod(self.stored.shape)
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of `weight()`, which is not loaded for this."""
+        shape = tuple(self.stored.shape)
+        for node in self.path:
+            if node.op == "Transpose":
+                shape = tuple(shape[axis] for axis in node.attrs.get("perm", reversed(range(len(shape)))))
+        return shape
+
+    @property
     def activation_index(self) -> int:
         return 1 - self.weight_index
 
@@ -99,7 +108,7 @@ class Layer:
     @property
     def input_channels(self) -> int:
         """Only for a linear layer."""
-        return int(self.weight().shape[self.input_axis])
+        return self.shape[self.input_axis]
 
     def weight(self) -> NDArray[Any]:
         """The weight in fp32, transposed as the node sees it."""

@@ -11,8 +11,10 @@ import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
 
 from enginebuild.common.precisions import Precision
+from enginebuild.graphs import nodes
 from enginebuild.precision.formats import FORMATS, Format
 from enginebuild.precision.layers import Layer
+from enginebuild.precision.placement import Site
 from enginebuild.precision.ranges import Range, Ranges
 
 _MIN_RELATIVE_SCALE = 2.0**-20
@@ -37,51 +39,47 @@ def obstacle(layer: Layer, precision: Precision, ranges: Ranges) -> str | None:
     return None
 
 
-def quantise(layers: list[Layer], precision: Precision, ranges: Ranges) -> None:
-    """Quantise `layers` in place. Layers of one scope that read the same activation share its Q/DQ pair."""
-    form = FORMATS[precision.name]
-    dequantised: dict[tuple[int, str], gs.Variable] = {}
-    nodes_before: dict[str, list[gs.Node]] = {}
-    for layer in layers:
-        new_nodes: list[gs.Node] = []
-        weight = layer.weight()
-        if precision.quantises_activations:
-            calibrated = ranges[layer.activation.name]
-            smoothing = _smoothing(calibrated, form)
-            if smoothing is not None:
-                weight = weight * np.expand_dims(smoothing, layer.output_axis)
-            key = (id(layer.scope), layer.activation.name)
-            if key not in dequantised:
-                dequantised[key] = _quantise_activation(layer, form, calibrated, new_nodes)
-            layer.node.inputs[layer.activation_index] = dequantised[key]
-        layer.node.inputs[layer.weight_index] = _quantise_weight(layer, form, weight, new_nodes)
-        nodes_before[layer.name] = new_nodes
-    scopes = {id(layer.scope): layer.scope for layer in layers}
-    for scope in scopes.values():
-        _insert(scope, nodes_before)
+def quantise(graph: gs.Graph, layers: list[Layer], sites: list[Site], form: Format, ranges: Ranges) -> None:
+    """Quantise `layers` and `sites` in place. Nodes of one scope that read the same activation share its Q/DQ pair."""
+    layer_of = {layer.name: layer for layer in layers}
+    activation_indexes = {site.node.name: site.input_index for site in sites}
+    if form.calibrated_limit is not None:
+        activation_indexes |= {layer.name: layer.activation_index for layer in layers}
+    for scope in list(nodes.scopes(graph)):
+        dequantised: dict[str, gs.Variable] = {}
+        originals = scope.nodes
+        scope.nodes = []  # new nodes go just before their first reader, so that the scope stays sorted
+        for node in originals:
+            smoothing = None
+            if (index := activation_indexes.get(node.name)) is not None:
+                tensor = node.inputs[index]
+                calibrated = ranges[tensor.name]
+                smoothing = smoothing_of(calibrated, form)
+                if tensor.name not in dequantised:
+                    prefix = f"{node.name}/input"
+                    dequantised[tensor.name] = _quantise_activation(tensor, prefix, form, calibrated, scope.nodes)
+                node.inputs[index] = dequantised[tensor.name]
+            if layer := layer_of.get(node.name):
+                weight = layer.weight()
+                if smoothing is not None:
+                    weight = weight * np.expand_dims(smoothing, layer.output_axis)
+                node.inputs[layer.weight_index] = _quantise_weight(layer, form, weight, scope.nodes)
+            scope.nodes.append(node)
 
 
-def _insert(scope: gs.Graph, nodes_before: dict[str, list[gs.Node]]) -> None:
-    """Put each list of new nodes just before the node that it is named for, so that the scope stays sorted."""
-    ordered = []
-    for node in scope.nodes:
-        ordered += nodes_before.get(node.name, [])
-        ordered.append(node)
-    scope.nodes = ordered
-
-
-def _smoothing(calibrated: Range, form: Format) -> NDArray[Any] | None:
+def smoothing_of(calibrated: Range, form: Format) -> NDArray[Any] | None:
+    """The factors that this format divides the channels of an activation by, if it does."""
     if form.smooths and calibrated.smoothing:
         return np.array(calibrated.smoothing, np.float32)
     return None
 
 
-def _quantise_activation(layer: Layer, form: Format, calibrated: Range, new_nodes: list[gs.Node]) -> gs.Variable:
-    """Add any smoothing and a Q/DQ pair to `new_nodes`. Returns the tensor that the layer should read instead."""
+def _quantise_activation(
+    tensor: gs.Tensor, prefix: str, form: Format, calibrated: Range, new_nodes: list[gs.Node]
+) -> gs.Variable:
+    """Add any smoothing and a Q/DQ pair to `new_nodes`. Returns the tensor to read in place of `tensor`."""
     assert form.calibrated_limit is not None, "a format that quantises activations says which limit it uses"
-    prefix = f"{layer.name}/input"
-    tensor = layer.activation
-    smoothing = _smoothing(calibrated, form)
+    smoothing = smoothing_of(calibrated, form)
     if smoothing is not None:
         reciprocals = gs.Constant(f"{prefix}/smoothing", 1 / smoothing)
         tensor = _add_node(new_nodes, prefix, "Mul", [tensor, reciprocals], np.float32)

@@ -1,4 +1,4 @@
-"""What calibration learns of each layer's input, and the file that holds it."""
+"""What calibration learns of each activation, and the file that holds it."""
 
 import json
 from dataclasses import asdict, dataclass

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from enginebuild.common.settings import CalibrationMethod
+from enginebuild.common.settings import CalibrationMethod, Placement
 from enginebuild.spec.values import AnyJson, DType, Many, Reference, Section, Size, SpecPath
 
 
@@ -33,6 +33,8 @@ class Convert(Section):
     """How calibration turns the values that it saw into a range."""
     io: dict[str, DType] = {}
     """Types for float inputs and outputs, by glob: `{"past.*": float16}`."""
+    placement: Placement = "nvidia"
+    """Where int8 and fp8 get Q/DQ nodes: as in NVIDIA's Model Optimizer, or on all `layers` and nowhere else."""
 
 
 def _flags(names: list[str]) -> list[str]:

@@ -66,7 +66,8 @@ def test_each_precision_builds_within_its_tolerance_with_the_same_ends(tmp_path,
 @pytest.mark.parametrize("precision", LOW[:4])
 def test_a_cnn(tmp_path, precision):
     bench = Bench(tmp_path, cnn(opset=13))
-    assert bench.convert(precision)["kept"] == (["u"] if precision == "bf16" else [])
+    kept = {"fp16": [], "bf16": ["u"], "int8": ["d", "y"], "fp8": ["c", "d", "u"]}
+    assert bench.convert(precision)["kept"] == kept[precision]
     assert bench.error() < TOLERANCE[precision]
     bench.build()
 
