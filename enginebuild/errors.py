@@ -21,6 +21,10 @@ class MissingInput(StepError):
     """This checkout lacks a file that the spec names, as a serving host's may."""
 
 
+class MachineFailure(StepError):
+    """A step lacked memory, disk or a working GPU. It may well succeed another time."""
+
+
 class Crash(StepError):
     """A worker died, or ran out of memory. Unlike an error, it may not happen twice."""
 

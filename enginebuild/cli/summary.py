@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from enginebuild.cli import text
 from enginebuild.common import words
+from enginebuild.core.step import Name
 from enginebuild.outputs import artifact
 
 if TYPE_CHECKING:
@@ -72,11 +73,18 @@ def build(outcome: Outcome, entries: dict[str, ManifestEntry], seconds: float) -
         remarks += [f"skipped {report.name.id}: {report.reasons[0]}" for report in skipped]
 
     lines = [summary_table.render(changed)] if changed else []
+    lines += [summary_table.tried(entries[made.path]) for made in outcome.artifacts if _has_new_choice(made, reports)]
     lines += caveats(outcome.artifacts)
     lines += dict.fromkeys(remarks)
     lines += outcome.notes
     lines.append(f"steps: {_counts(outcome)}, in {seconds:.1f} s")
     return "\n".join(lines)
+
+
+def _has_new_choice(made: artifact.Artifact, reports: dict[Name, Report]) -> bool:
+    """Whether this is an engine of `best`, and this build has made or restored its choice."""
+    tune = reports.get(Name("tune", made.name.model, made.name.precision, made.name.target))
+    return made.kind == "engine" and tune is not None and tune.status in ("built", "restored")
 
 
 def _counts(outcome: Outcome) -> str:
@@ -92,8 +100,10 @@ def _remarks(entry: ManifestEntry) -> list[str]:
     remarks = []
     for rewrite in entry["rewrites"]:
         remarks.append(f"{model}: repaired with {rewrite['name']} (x{rewrite['count']}): {rewrite['summary']}")
-    if entry["kind"] == "onnx" and entry["kept"]:
-        share = f"{entry['share']:.0%} of the weights are {entry['precision']}"
+    is_best = entry["kind"] == "engine" and "chosen" in entry  # its graph is its own
+    if (entry["kind"] == "onnx" or is_best) and entry["kept"] and entry["share"] is not None:
+        precision = entry["chosen"]["precision"] if is_best else entry["precision"]
+        share = f"{entry['share']:.0%} of the weights are {precision}"
         kept = f"nodes kept in higher precision: {words.few(entry['kept'])}"
         remarks.append(f"{model}:{entry['precision']}: {share}; {kept}")
     return remarks

@@ -6,11 +6,12 @@ A figure with its name, its bound and its samples is too wide for a column, so i
 from __future__ import annotations
 
 import re
+import textwrap
 from typing import TYPE_CHECKING, NamedTuple
 
 from enginebuild.cli import text
 from enginebuild.common import gpu
-from enginebuild.outputs import figures
+from enginebuild.outputs import figures, speed
 
 if TYPE_CHECKING:
     from enginebuild.commands.status import Standing
@@ -37,6 +38,12 @@ def render(artifacts: list[Standing]) -> str:
         if standing.path in wordings:
             lines.append(f"  {wordings[standing.path].headline}")
     return "\n".join(lines)
+
+
+def tried(entry: ManifestEntry) -> str:
+    """The variants that were tried for an engine of `best`, and what became of each."""
+    table = text.table(speed.TRIED_COLUMNS, [speed.tried_row(each) for each in entry["tried"]])
+    return f"{speed.tried_heading(entry)}:\n{textwrap.indent(table, '  ')}"
 
 
 def row(standing: Standing) -> Row:

@@ -5,6 +5,8 @@ import re
 import sys
 from collections.abc import Sequence
 
+from enginebuild.common.words import size as size
+
 _DROPPED = r"\x1b\[[0-9;]*m|\r(?=\n)"
 """Colour codes, and the first half of a Windows line ending."""
 _CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
@@ -43,17 +45,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
         cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
         lines.append("  ".join(cells).rstrip())
     return "\n".join(lines)
-
-
-def size(count: float) -> str:
-    """A number of bytes, such as `1.5 MiB`."""
-    if count < 1024:
-        return f"{count:.0f} B"
-    for unit in ("KiB", "MiB"):
-        count /= 1024
-        if count < 1024:
-            return f"{count:.1f} {unit}"
-    return f"{count / 1024:.1f} GiB"
 
 
 def some(items: Sequence[str], most: int = 3) -> str:

@@ -8,13 +8,13 @@ from enginebuild.commands.make import Make
 from enginebuild.common.contracts import BenchFacts, BenchParams, Latency, SampleCounts
 from enginebuild.core.task import Recipe, Task
 from enginebuild.errors import Unavailable
-from enginebuild.plan import kinds
+from enginebuild.plan import kinds, verifying
 from enginebuild.plan.engine import EngineTasks
 
 if TYPE_CHECKING:
     from enginebuild.commands.session import Session
     from enginebuild.outputs.formats import ManifestEntry, StoredFigure
-    from enginebuild.plan.building import Built
+    from enginebuild.plan.verifying import Verified
 
 
 class Row(Latency):
@@ -58,8 +58,7 @@ def run(session: Session, seconds: float, specialise: bool) -> Benchmark:
     tasks = {}
     for output in make.outputs:
         if isinstance(output, EngineTasks) and make.scheduler.is_done(output.task):
-            built = make.scheduler.value(output.task).built
-            tasks[output] = _task(output, built, seconds, specialise)
+            tasks[output] = _task(output.resolved, make.scheduler.value(output.task), seconds, specialise)
     scheduler = session.scheduler()
     scheduler.run(list(tasks.values()))
 
@@ -78,9 +77,11 @@ def run(session: Session, seconds: float, specialise: bool) -> Benchmark:
     return Benchmark(ok and bool(rows), rows, skipped, entries)
 
 
-def _task(engine: EngineTasks, built: Built, seconds: float, specialise: bool) -> Task[BenchFacts]:
+def _task(engine: EngineTasks, verified: Verified, seconds: float, specialise: bool) -> Task[BenchFacts]:
     def recipe() -> Recipe[BenchFacts]:
-        params: BenchParams = {**engine.run_params(built), "seconds": seconds, "specialise": specialise}
+        built = verified.built
+        found = verifying.speedups_of(verified.verification)
+        params: BenchParams = {**engine.run_params(built), "seconds": seconds, "specialise": specialise, "found": found}
         step = engine.run_step(kinds.BENCH, params, built, {})
         step.cache = "never"
         result = yield from step.result()
@@ -96,7 +97,7 @@ def _rows(engine: EngineTasks, entry: ManifestEntry, facts: BenchFacts) -> list[
         rows.append(
             {
                 "model": engine.model.name,
-                "precision": engine.precision,
+                "precision": engine.label,
                 "target": engine.target,
                 "path": engine.path,
                 "size": entry["size"],

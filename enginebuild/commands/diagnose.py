@@ -7,6 +7,7 @@ from enginebuild.commands.session import Session
 from enginebuild.common import words
 from enginebuild.common.contracts import DiagnoseFacts, DiagnoseParams
 from enginebuild.common.filenames import MODEL
+from enginebuild.common.precisions import BEST
 from enginebuild.core.step import Name
 from enginebuild.core.task import Recipe, Task, ordered
 from enginebuild.errors import Error, UsageError
@@ -49,6 +50,8 @@ def _only_engine(session: Session) -> Name:
     names = goals.select(session.spec, session.options.goals, session.options.targets)
     if len(names) != 1:
         raise UsageError(f"name one engine, such as {words.few([name.goal for name in names])}")
+    if names[0].precision == BEST:
+        raise UsageError("`best` stands for many engines: add the precision that fails to `precisions`, and name that")
     return names[0]
 
 

@@ -15,6 +15,7 @@ from enginebuild.outputs.file_sets import with_inputs
 from enginebuild.outputs.lock import Lock, blobs_of
 from enginebuild.plan.engine import EngineTasks
 from enginebuild.plan.graph import GraphTasks
+from enginebuild.plan.tuning.best import BestTasks
 from enginebuild.store.local import Lost
 
 if TYPE_CHECKING:
@@ -47,7 +48,8 @@ def _build_and_record(session: Session) -> Locked:
     if not outcome.ok:
         return Locked(outcome, session.lock, [])
     provenances = Provenances(session, make.planner, make.scheduler)
-    outputs = [output for output in make.outputs if not (isinstance(output, GraphTasks) and output.locked)]
+    made = [output for output in make.outputs if make.scheduler.is_done(output.task)]
+    outputs = [output for output in made if not (isinstance(output, GraphTasks) and output.locked)]
     records = {output.path: _record(make, provenances, output) for output in outputs}
     fetches = [taken for taken in make.scheduler.taken.values() if taken.keyed.step.cache == "pin"]
     pins = {fetched_source(taken): _pinned_step(taken) for taken in fetches}
@@ -107,6 +109,10 @@ def _record(make: Make, provenances: Provenances, output: Output) -> LockRecord:
     elif isinstance(output, EngineTasks):
         result = make.scheduler.value(output.task).built.result
         record["step"] = next(_pinned_step(each) for each in provenances.steps_behind(output) if each.result is result)
+    if isinstance(output, BestTasks):
+        choice = make.scheduler.value(output.tune_task)
+        steps = provenances.steps_behind(output)
+        record["choice"] = next(_pinned_step(each) for each in reversed(steps) if each.result is choice)
     return record
 
 

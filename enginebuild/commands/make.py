@@ -85,6 +85,7 @@ class Make:
             models = (session.spec.models[output.name.model] for output in self.outputs)
             session.cache.observer.prefetch(model.file["url"] for model in models if model.file)
         artifacts = self._run_and_publish()
+        self._warn_of_slow_engines(artifacts)
         outcome = Outcome(self._reports(), artifacts)
         if not self.options.dry_run:
             self._remember(outcome)
@@ -111,6 +112,18 @@ class Make:
             self.session.cache.observer.forget()
         path = self.session.shown(self.publisher.read_back[0])
         raise Error(f"the code of a model reads {path}, which every build then changes: have it read a copy")
+
+    def _warn_of_slow_engines(self, artifacts: list[Artifact]) -> None:
+        timed = [made for made in artifacts if made.kind == "engine" and made.details["verified"]]
+        if not timed or self.options.dry_run:
+            return
+        from enginebuild.outputs import speed
+
+        entries = self.session.folder.entries
+        for made in timed:
+            if warning := speed.no_faster_than_fp16(entries[made.path], entries):
+                self.scheduler.reports[made.name.id].warnings.append(warning)
+                self.session.listener.warn(f"{made.name.id}: {warning}")
 
     def _outputs(self, names: list[Name]) -> list[Output]:
         if self.options.until:

@@ -19,6 +19,7 @@ from enginebuild.core.scheduler import Scheduler
 from enginebuild.errors import Error, UsageError
 from enginebuild.outputs.folder import PRIVATE, OutputFolder
 from enginebuild.outputs.lock import Lock, fetched_value
+from enginebuild.plan.engine import EarlierChoices
 from enginebuild.plan.machine import Machine
 from enginebuild.plan.planner import Planner
 from enginebuild.spec.patterns import Matcher
@@ -150,7 +151,16 @@ class Session:
         if not options.update:
             self.cache.locked = self.lock.results()
         locked_graph = self._locked_graph if options.start else None
-        return Planner(self.spec, self.machine, self, options.check, options.require_verified, locked_graph)
+        return Planner(
+            self.spec,
+            self.machine,
+            self,
+            options.check,
+            options.require_verified,
+            locked_graph,
+            options.force,
+            options.skip_unavailable,
+        )
 
     def scheduler(self, dry: bool = False) -> Scheduler:
         jobs = self.options.jobs or min(_cores(), _MOST_JOBS_BY_DEFAULT)
@@ -181,6 +191,19 @@ class Session:
             return [] if self.options.force else locked
         entry = self.folder.entries.get(path)
         return [*locked, *(entry.get("gpu_misses", []) if entry else [])]
+
+    def earlier_choices(self, path: str) -> EarlierChoices:
+        record = None if self.options.update else self.lock.artifacts.get(path)
+        entry = self.folder.entries.get(path)
+        return EarlierChoices(
+            record["manifest"].get("chosen") if record else None, entry.get("chosen") if entry else None
+        )
+
+    def size_of(self, digest: str) -> int:
+        """The manifest or the lock file may know it, so that the file need not be in the cache."""
+        entries = [*self.folder.entries.values(), *(record["manifest"] for record in self.lock.artifacts.values())]
+        known = (entry["size"] for entry in entries if entry["sha256"] == digest)
+        return next(known, None) or self.store.need(digest).stat().st_size
 
     def shown(self, path: str) -> str:
         """A path in the output folder, as the user would type it."""

@@ -49,9 +49,21 @@ UNCONVERTED = "fp32"
 """The precision that leaves a graph as it is."""
 
 
+BEST = "best"
+"""In place of a precision: whichever engine is the fastest that is accurate enough. It has no row in the table."""
+
+BEST_IS_HELD_AS = "fp16"
+"""The precision whose bounds `best` has by default."""
+
+NAMES = (*PRECISIONS, BEST)
+"""All that a spec may have under `precisions`."""
+
+
 def named(text: str) -> str | None:
     """The precision that `text` is a usual spelling of, such as `FP16`, `half` or `torch.float16`."""
     word = text.strip().lower().removeprefix("torch.").removeprefix("np.")
+    if word == BEST:
+        return BEST
     return next((each.name for each in _TABLE if word == each.name or word in each.spellings), None)
 
 

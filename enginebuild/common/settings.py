@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 CalibrationMethod = Literal["minmax", "percentile", "entropy"]
 Placement = Literal["nvidia", "layers"]
 
+DEFAULT_TUNE_MINUTES = 20.0
+
 
 class FileSettings(TypedDict):
     """An ONNX file, a checkpoint or a program."""
@@ -153,3 +155,18 @@ class TritonSettings(TypedDict):
     version: int
     precision: str
     config: dict[str, Any]
+
+
+class TuneSettings(TypedDict, total=False):
+    """`tune`."""
+
+    precisions: list[str]
+    minutes: float
+
+
+class BudgetSettings(TypedDict, total=False):
+    """`budget`, in milliseconds and bytes."""
+
+    latency: float
+    size: int
+    memory: int

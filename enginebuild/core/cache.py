@@ -177,7 +177,7 @@ class Cache:
         mode = keyed.step.cache
         if mode == "never":
             return False
-        runs_again = (mode == "record" and self.force) or (mode == "pin" and self.repin)
+        runs_again = (mode == "record" and self.force) or (mode == "pin" and self.repin) or keyed.step.replaces
         return not runs_again or keyed.key in self._made
 
     def _first_valid(self, results: Iterable[Result[Any] | None], step: Step[object]) -> Result[Any] | None:
@@ -191,6 +191,8 @@ class Cache:
         step = keyed.step
         if step.given:
             raise StepError("the file that the lock file pins is in neither the cache nor the remote")
+        if step.computed:
+            return step.computed
         if not step.function:
             (only,) = step.inputs.values()
             return Result(only.files, only.facts)

@@ -44,6 +44,7 @@ def mark_unfinished(
     unfinished: list[Task[object]],
     report_of: Callable[[Name], Report],
     stopped_at_miss: Mapping[Task[object], list[str]],
+    abandoned: Mapping[Task[object], list[str]],
     dry: bool,
     will_run_again: bool,
 ) -> None:
@@ -51,6 +52,7 @@ def mark_unfinished(
 
     Tasks are listed after their needs.
     In a dry run, `stopped_at_miss` has the reasons of the step that each stopped at.
+    `abandoned` has those of each task that gave up.
     """
     handed_on: dict[Task[object], list[str]] = {}
     after_failure: set[Task[object]] = set()
@@ -61,7 +63,8 @@ def mark_unfinished(
             after_failure.add(task)
             continue
         inherited = list(dict.fromkeys(reason for need in task.needs for reason in handed_on.get(need, ())))
-        if not after_failure.isdisjoint(task.needs):
+        inherited = abandoned.get(task, inherited)
+        if task in abandoned or not after_failure.isdisjoint(task.needs):
             after_failure.add(task)
         if dry and task not in after_failure:
             handed_on[task] = inherited or report.reasons or stopped_at_miss.get(task, [])

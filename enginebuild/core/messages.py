@@ -85,6 +85,8 @@ class Failure(TypedDict):
     """The message for the user."""
     memory: bool
     """Whether the step ran out of memory."""
+    of_machine: bool
+    """Whether the fault is the machine's, in that way or another."""
     warnings: list[str]
 
 

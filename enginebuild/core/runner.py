@@ -12,7 +12,7 @@ from enginebuild.core.messages import Order, Witnesses
 from enginebuild.core.pool import Cancelled, Pool
 from enginebuild.core.report import Listener, Report, StepListener
 from enginebuild.core.step import Name, Step
-from enginebuild.errors import Crash, StepError
+from enginebuild.errors import Crash, MachineFailure, StepError
 from enginebuild.store import files
 from enginebuild.store.local import Lost, Store
 from enginebuild.store.result import Result
@@ -43,14 +43,14 @@ class Runner:
             order = self._order(step, folder, log)
             with self._gpu(step, listener) as gpu:
                 started = time.monotonic()
-                reply = self.pool.run(order, step.python, gpu, step.timeout, listener.phase)
+                reply = self.pool.run(order, step.python, gpu, _timeout(step), listener.phase)
             if reply["kind"] == "failure":
                 if any(not link.exists() for link in folder.glob("inputs/*/*")):
                     raise Lost("an input was removed from the cache while the step ran")
                 message = "\n".join([reply["error"], *(f"warning: {text}" for text in reply["warnings"])])
                 if reply["memory"]:
                     raise Crash(f"out of memory: {message}", memory=True)
-                raise StepError(message)
+                raise MachineFailure(message) if reply["of_machine"] else StepError(message)
             made = {path.name: self._store.add(path) for path in sorted((folder / "out").iterdir())}
         seconds = round(time.monotonic() - started, 3)
         return Ran(Result(made, reply["facts"], {}, reply["warnings"], seconds), reply["observations"])
@@ -111,6 +111,16 @@ def gpu_lock(uuid: str) -> Path:
     """Two steps on one GPU spoil each other's timings, so its lock is the machine's and not the cache's."""
     shared = "/tmp" if os.name == "posix" and os.access("/tmp", os.W_OK) else tempfile.gettempdir()
     return Path(shared, f"enginebuild-{uuid.replace('/', '-')}.lock")
+
+
+def _timeout(step: Step[object]) -> float | None:
+    """The seconds that a step may take if it starts now. Raises StepError if it is past its deadline."""
+    if step.deadline is None:
+        return step.timeout
+    left = step.deadline - time.monotonic()
+    if left <= 0:
+        raise StepError("there was no time left to start it")
+    return min(left, step.timeout or left)
 
 
 def _link(blob: Path, path: Path) -> None:

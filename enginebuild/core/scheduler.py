@@ -14,8 +14,9 @@ from enginebuild.core.journal import Journal, entry_id
 from enginebuild.core.report import Listener, Report, Status, StepListener
 from enginebuild.core.run_queue import Queued, RunQueue
 from enginebuild.core.step import Name, Step
-from enginebuild.core.task import Recipe, Skip, Task
-from enginebuild.errors import Crash, Error, StepError, Unavailable, UsageError
+from enginebuild.core.task import Abandon, Recipe, Skip, Task
+from enginebuild.core.trials import Trials
+from enginebuild.errors import Crash, Error, MachineFailure, StepError, Unavailable, UsageError
 from enginebuild.store.local import Lost
 from enginebuild.store.result import Result
 
@@ -39,7 +40,7 @@ class Taken(NamedTuple):
 
 
 class _Running:
-    """A task whose recipe has begun, and the step that the recipe is at."""
+    """A recipe that has begun, and the step that it is at. It is a task's own, or one of that task's trials."""
 
     keyed: Keyed
     report: Report
@@ -48,15 +49,25 @@ class _Running:
     has_crashed: bool
     restarts: int
 
-    def __init__(self, task: Task[object], recipe: Recipe[object]) -> None:
+    def __init__(self, task: Task[object], recipe: Recipe[object], trial: "_Trial | None" = None) -> None:
         self.task = task
         self.recipe = recipe
+        self.trial = trial
         self.steps: list[tuple[str, str]] = []
         """The id and the attempt of each step that it has come to."""
 
     def next_entry_id(self, step: Step[object]) -> str:
         step_id = (step.name or self.task.name).id
         return entry_id(step_id, self.steps.count((step_id, step.attempt)) + 1, step.attempt)
+
+
+class _Trial(NamedTuple):
+    """Where a trial's recipe belongs."""
+
+    trials: Trials[Any]
+    place: int
+    waiting: _Running
+    """The recipe that goes on once all of them have ended."""
 
 
 class Scheduler:
@@ -126,6 +137,8 @@ class Scheduler:
         self._ready = deque(task for task in tasks if not task.needs)
         self._stopped_at_miss: dict[Task[object], list[str]] = {}
         """In a dry run, the reasons of the step that each task stopped at."""
+        self._abandoned: dict[Task[object], list[str]] = {}
+        """With the reason of each."""
         self._waiting_for: dict[str, list[_Running]] = {}
         """By the key of each queued or running step, the other tasks that have come to the same step."""
         try:
@@ -139,7 +152,9 @@ class Scheduler:
                 self._on_ended(*self._queue.wait())
         finally:
             unfinished = [task for task in tasks if task not in self._values]
-            explaining.mark_unfinished(unfinished, self._report, self._stopped_at_miss, self.dry, self._lost_a_blob)
+            explaining.mark_unfinished(
+                unfinished, self._report, self._stopped_at_miss, self._abandoned, self.dry, self._lost_a_blob
+            )
 
     def _begin(self, task: Task[object]) -> None:
         if self._report(task.name).status != "failed":
@@ -152,6 +167,10 @@ class Scheduler:
         try:
             while True:
                 step = recipe.throw(answer) if isinstance(answer, Error) else recipe.send(answer)
+                if isinstance(step, Trials):
+                    for place, each in enumerate(step.recipes):
+                        self._resume(_Running(running.task, each, _Trial(step, place, running)), None)
+                    return
                 if step.is_peek:
                     answer = self.cache.find(self.cache.keyed(step), self.journal.last(running.next_entry_id(step)))
                     continue
@@ -160,7 +179,12 @@ class Scheduler:
                 if not is_settled:
                     return
         except StopIteration as stop:
-            self._finish(running, stop.value)
+            if running.trial:
+                self._end_trial(running.trial, stop.value)
+            else:
+                self._finish(running, stop.value)
+        except Abandon as reason:
+            self._abandoned[running.task] = [str(reason)]
         except Skip as skip:
             report = self._report(running.task.name)
             report.status = "skipped"
@@ -168,8 +192,17 @@ class Scheduler:
             self._finish(running, skip.value)
         except UsageError:
             raise
+        except Lost:
+            self._lost_a_blob = True
         except Error as error:
-            self._fail(self._report(running.task.name), running.keyed if running.steps else None, error)
+            if running.trial:
+                self._end_trial(running.trial, error)
+            else:
+                self._fail(self._report(running.task.name), running.keyed if running.steps else None, error)
+
+    def _end_trial(self, trial: _Trial, ending: object) -> None:
+        if trial.trials.end(trial.place, ending):
+            self._resume(trial.waiting, None)
 
     def _enter(self, running: _Running, step: Step[object]) -> None:
         running.report = self._report(step.name or running.task.name)
@@ -236,7 +269,7 @@ class Scheduler:
                 return
             more_memory = "It had no other step beside it, so it needs more memory."
             advice = more_memory if ending.memory else running.keyed.step.crash_advice
-            ending = StepError(f"{ending}\n{advice}".rstrip())
+            ending = (MachineFailure if ending.memory else StepError)(f"{ending}\n{advice}".rstrip())
         others = self._waiting_for.pop(running.keyed.key)
         if isinstance(ending, Obtained):
             self._on_obtained(running, ending, others)
@@ -248,9 +281,13 @@ class Scheduler:
         elif isinstance(ending, Lost):
             self._lost_a_blob = True
         elif isinstance(ending, Error | OSError):
-            for each in (running, *others):
-                self._fail(each.report, each.keyed, ending)
-                self._resume(each, StepError(f"{each.report.name.id} failed"))
+            # A step may have failed only because of its deadline, which the others need not have.
+            had_deadline = running.keyed.step.deadline is not None
+            for each in (running,) if had_deadline else (running, *others):
+                if answer := self._fail_step(each, ending):
+                    self._resume(each, answer)
+            if had_deadline:
+                self._look_up_again(others, report.name)
         else:
             raise ending
 
@@ -283,7 +320,7 @@ class Scheduler:
         keyed = running.keyed
         step = keyed.step
         report = running.report
-        if not step.is_advice:
+        if not step.is_advice and not running.trial:
             self.taken[running.entry_id] = Taken(running.task, report.name, keyed, result)
         self._reasons_of_result[id(result)] = report.reasons
         if status != "fresh":
@@ -295,8 +332,7 @@ class Scheduler:
         if status == "restored" and keyed.step.cache in ("record", "only") and result is not self.cache.given(keyed):
             self.cache.store.keep(keyed.key, result)  # so that gc counts it as used
         if step.failure and (failure := step.failure(result.facts)):
-            self._fail(report, keyed, StepError(failure))
-            return StepError(f"{report.name.id} failed")
+            return self._fail_step(running, StepError(failure))
         self._announce(report, status, step.setback(result.facts) if step.setback else None)
         return result
 
@@ -332,6 +368,21 @@ class Scheduler:
             self._unmet_needs[follower] -= 1
             if not self._unmet_needs[follower]:
                 self._ready.append(follower)
+
+    def _fail_step(self, running: _Running, error: Exception) -> Error | None:
+        """Note that a recipe's step has failed. Returns what to throw into it, or None if it is not to go on."""
+        report = running.report
+        if running.trial and isinstance(error, StepError) and not isinstance(error, MachineFailure):
+            report.status = "skipped"
+            report.reasons = [str(error)]
+            report.log = self._log(running.keyed)
+            self.listener.set_back(report, str(error).partition("\n")[0])
+            return error
+        self._fail(report, running.keyed, error)
+        if running.trial:  # what the trials came to would depend on the state of the machine
+            self._fail(self._report(running.task.name), None, StepError(f"{report.name.id} failed"))
+            return None
+        return StepError(f"{report.name.id} failed")
 
     def _fail(self, report: Report, keyed: Keyed | None, error: Exception) -> None:
         if report.status == "failed":

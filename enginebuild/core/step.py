@@ -86,6 +86,8 @@ class Step(Generic[Facts_co]):
     gpus: tuple[str, ...] = ()
     """The UUIDs of interchangeable GPUs. It needs one of them to itself."""
     timeout: float | None = None
+    deadline: float | None = None
+    """By `time.monotonic`, when it is stopped, or not started."""
     first_reason: str = "never built here"
     """Why it runs, if it has never run in this output folder."""
     crash_advice: str = ""
@@ -93,6 +95,10 @@ class Step(Generic[Facts_co]):
     cache: CacheMode = "record"
     given: Result[Any] | None = None
     """Its result, where that comes from the lock file and the step could not run here."""
+    computed: Result[Any] | None = None
+    """Its result, where the parent has worked that out. It is stored as if the step had run."""
+    replaces: bool = False
+    """Whether it runs although it has a result, as under -B."""
     retired_params: Sequence[Mapping[str, object]] = ()
     """Each set of further parameters that an earlier release gave this step, without changing its result.
 
@@ -120,7 +126,7 @@ class Step(Generic[Facts_co]):
         reads: tuple[str, ...] = (),
     ) -> None:
         self.function = function
-        """The module whose `run` does the work. If empty, the step hands on its one input."""
+        """The module whose `run` does the work. If empty, the step hands on `computed`, or its one input."""
         self.revision = revision
         self.python = python
         self.tools = tools

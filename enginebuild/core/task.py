@@ -6,11 +6,12 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Any, Generic, TypeVar
 
 from enginebuild.core.step import Name, Step
+from enginebuild.core.trials import Trials
 
 Value = TypeVar("Value")
 Value_co = TypeVar("Value_co", covariant=True)
 
-Recipe = Generator[Step[object], Any, Value]
+Recipe = Generator[Step[object] | Trials[Any], Any, Value]
 """The body of a task. It yields steps, is sent each one's Result or thrown its StepError, and returns a value."""
 
 
@@ -50,6 +51,10 @@ class Skip(Exception):
     def __init__(self, reason: str, value: object = None) -> None:
         super().__init__(reason)
         self.value = value
+
+
+class Abandon(Exception):
+    """Raised by a recipe that can't go on here. That is no failure, but the tasks that need it are skipped too."""
 
 
 def ordered(goals: Iterable[Task[object]]) -> list[Task[object]]:

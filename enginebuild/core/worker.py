@@ -25,7 +25,7 @@ from enginebuild.core.discovery.tracer import Tracer
 from enginebuild.core.job import Job
 from enginebuild.core.messages import Order, Phase, Reply
 from enginebuild.core.toolchain import Python
-from enginebuild.errors import Error
+from enginebuild.errors import Error, StepError
 
 _FAULTS: dict[faults.Resource, str] = {
     "disk": "the disk is full ({}): free some space, or run `enginebuild cache gc`",
@@ -148,6 +148,7 @@ def _serve(order: Order, channel: _Channel) -> Reply:
             "kind": "failure",
             "error": _describe_fault(fault, error) if fault else _describe(error, order["banned"]),
             "memory": fault is not None and fault.resource == "memory",
+            "of_machine": fault is not None or (isinstance(error, Error) and not isinstance(error, StepError)),
             "warnings": warnings,
         }
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from enginebuild.common import shapes, urls
+from enginebuild.common.precisions import BEST
 from enginebuild.core import toolchain
 from enginebuild.core.discovery.observe import EITHER
 from enginebuild.errors import StepError
@@ -54,6 +55,7 @@ class Checkout:
             settings = model.builds[name.target]
             keys |= self.spec.targets[name.target]._asdict() | settings._asdict()
             keys["profiles"] = list(settings.profiles.items())
+            keys["tune"] = settings.tune if name.precision == BEST else None
             keys["triton"] = settings.triton if name.kind == "package" else None
         return {key: self._digest(value) for key, value in sorted(keys.items()) if value and key not in _NO_BEARING}
 

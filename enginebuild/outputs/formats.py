@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from typing_extensions import NotRequired
 
     from enginebuild.common.contracts import AppliedRewrite, Latency, OutputInfo, SampleCounts, TensorInfo
-    from enginebuild.common.settings import BuilderOptions
+    from enginebuild.common.settings import BuilderOptions, Placement
     from enginebuild.common.shapes import Profile
 
 ArtifactKind = Literal["onnx", "engine", "triton"]
@@ -50,6 +50,9 @@ class Verification(Figures, total=False):
 
     gpu: str
     latency: dict[str, Latency]
+    cuda_graphs: str
+    specialised: str
+    """These two are as in contracts.SpeedupFindings. `load_engine` reads them."""
     reason: str
 
 
@@ -61,6 +64,48 @@ class GpuMiss(TypedDict):
     gpu: str
     values: dict[str, dict[str, float]]
     """By output and metric, the figures that missed."""
+
+
+class Chosen(TypedDict):
+    """The variant that `best` came to. The keys after `name` are the fields of plan/tuning/variants.py."""
+
+    name: str
+    precision: str
+    exact_profiles: bool
+    attention_operator: bool
+    placement: Placement | None
+    level: int | None
+    gpu: str
+    """The one that it was timed on."""
+
+
+Verdict = Literal["chosen", "slower", "tie", "inaccurate", "over budget", "failed", "out of time"]
+"""What became of a variant. In a `tie`, a plainer one was as fast within the noise."""
+
+
+class Tried(TypedDict):
+    """One variant of the search for `best`. It lacks the figures that it did not get far enough for."""
+
+    name: str
+    precision: str
+    verdict: Verdict
+    reason: str
+    error: NotRequired[float]
+    """The largest of any output."""
+    error_on: NotRequired[Literal["GPU", "CPU"]]
+    latency_ms: NotRequired[dict[str, float]]
+    """At the opt of each of the spec's profiles."""
+    size: NotRequired[int]
+
+
+class Choice(TypedDict):
+    """The facts of the step that keeps what a search came to."""
+
+    version: int
+    chosen: Chosen
+    tried: list[Tried]
+    gpu_misses: list[GpuMiss]
+    """Those that led to the chosen variant's engine."""
 
 
 class GraphSummary(TypedDict):
@@ -88,6 +133,9 @@ class Details(GraphSummary):
     verification: NotRequired[Verification]
     gpu_misses: NotRequired[list[GpuMiss]]
     """The engines that this one was built in place of, oldest first."""
+    chosen: NotRequired[Chosen]
+    tried: NotRequired[list[Tried]]
+    """These two are for `best`."""
 
 
 class ArtifactEntry(Details):
@@ -173,6 +221,8 @@ class LockRecord(Record):
     reference: NotRequired[StoredResult | None]
     step: NotRequired[PinnedStep]
     """For an engine."""
+    choice: NotRequired[PinnedStep]
+    """For an engine of `best`."""
 
 
 class FolderRecord(Provenance):

@@ -96,8 +96,9 @@ class Lock:
         self.artifacts[path] = record
 
     def results(self) -> dict[str, Result[Any]]:
-        """The results that outrank any in the cache, by key: pins, and engines, which no two builds make alike."""
+        """The results that outrank any in the cache, by key: pins, and engines and choices, which vary by build."""
         steps = [*self.pins.values(), *(record["step"] for record in self.artifacts.values() if "step" in record)]
+        steps += [record["choice"] for record in self.artifacts.values() if "choice" in record]
         return {step["key"]: Result(step["files"], step["facts"]) for step in steps}
 
     def blobs(self) -> set[str]:

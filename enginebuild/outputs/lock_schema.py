@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from enginebuild.common import shapes
 from enginebuild.common.filenames import ENGINE
+from enginebuild.common.precisions import PRECISIONS
+from enginebuild.common.settings import Placement
 from enginebuild.outputs import artifact
 from enginebuild.store.result import is_plain_name
 
@@ -34,6 +36,12 @@ def _plain_name(name: str) -> str:
 def _dim(dim: shapes.Dim) -> shapes.Dim:
     shapes.terms(dim)
     return dim
+
+
+def _precision(name: str) -> str:
+    if name not in PRECISIONS:
+        raise ValueError("it is no precision that this release has")
+    return name
 
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -106,6 +114,40 @@ class _GpuMiss(_Strict):
     values: dict[str, dict[str, float]]
 
 
+class _Chosen(_Strict):
+    name: str
+    precision: Annotated[str, AfterValidator(_precision)]
+    exact_profiles: bool
+    attention_operator: bool
+    placement: Placement | None
+    level: Annotated[int, Field(ge=0, le=5)] | None
+    gpu: str
+
+
+class _Tried(_Strict):
+    name: str
+    precision: str
+    verdict: str
+    reason: str
+    error: float = 0
+    error_on: str = ""
+    latency_ms: dict[str, float] = {}
+    size: int = 0
+
+
+class _Choice(_Strict):
+    version: Literal[1]
+    chosen: _Chosen
+    tried: list[_Tried]
+    gpu_misses: list[_GpuMiss]
+
+
+class _ChoiceStep(_Strict):
+    key: Digest
+    files: Files
+    facts: _Choice
+
+
 class _Entry(_Strict):
     path: str
     model: str
@@ -143,6 +185,8 @@ class _EngineEntry(_Entry):
     verified: bool
     verification: _Verified | _Unverified
     gpu_misses: list[_GpuMiss] = []
+    chosen: _Chosen | None = None
+    tried: list[_Tried] = []
 
     @model_validator(mode="after")
     def _verdict_has_figures(self) -> "_EngineEntry":
@@ -194,6 +238,7 @@ class _Record(_Strict):
     adaptable: bool = False
     reference: _Reference | None = None
     step: _EngineStep | None = None
+    choice: _ChoiceStep | None = None
     local: None = None
 
     @model_validator(mode="after")
@@ -203,6 +248,8 @@ class _Record(_Strict):
             raise ValueError(f"it lacks `{min(lacking)}`")
         if "step" in self.model_fields_set and (not self.step or self.step.files != {ENGINE: self.manifest.sha256}):
             raise ValueError("`step` is not that of the engine in `manifest`")
+        if "choice" in self.model_fields_set and not self.choice:
+            raise ValueError("`choice` is empty")
         if "local" in self.model_fields_set:
             raise ValueError("it has inputs of one machine")
         return self

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from enginebuild.common import adapting, words
+from enginebuild.common.filenames import ENGINE
 from enginebuild.common.precisions import UNCONVERTED
 from enginebuild.common.tuples import NamedTuple
 from enginebuild.core.task import Recipe
@@ -45,6 +46,11 @@ class Built(NamedTuple):
     candidate: Candidate
     summary: GraphSummary
     """What the manifest says of the graph that the builder was given, which `mend` and `adapt` may have changed."""
+
+    @property
+    def digest(self) -> str:
+        """Of the engine's file."""
+        return self.result.files[ENGINE]
 
 
 def build(engine: EngineTasks, graph: Checked) -> Recipe[Built]:

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Protocol
 
 from enginebuild.common import precisions
 from enginebuild.common.filenames import ENGINE, KERNELS, MODEL
+from enginebuild.common.tuples import NamedTuple
 from enginebuild.core.step import Name, Step
 from enginebuild.core.task import Task
 from enginebuild.errors import Unavailable
 from enginebuild.outputs.artifact import Artifact, engine_path
-from enginebuild.plan import building, verifying
+from enginebuild.plan import budget, building, verifying
 from enginebuild.plan.graph import Checked, GraphTasks
 from enginebuild.plan.machine import Builder, NoBuilder
 
@@ -25,12 +26,19 @@ if TYPE_CHECKING:
     from enginebuild.common.shapes import Profile
     from enginebuild.core.journal import JournalEntry
     from enginebuild.core.toolchain import Python
-    from enginebuild.outputs.formats import Details, GpuMiss
+    from enginebuild.outputs.formats import Chosen, Details, GpuMiss
     from enginebuild.plan.building import Built
     from enginebuild.plan.graph import GraphResult
     from enginebuild.plan.kinds import Facts, Kind, Params
     from enginebuild.plan.verifying import Verified
     from enginebuild.store.result import Result
+
+
+class EarlierChoices(NamedTuple):
+    """The variant that the lock file has for an engine of `best`, and the one that the manifest has."""
+
+    locked: Chosen | None
+    published: Chosen | None
 
 
 class History(Protocol):
@@ -45,23 +53,39 @@ class History(Protocol):
     def gpu_misses(self, path: str, can_measure: bool) -> list[GpuMiss]:
         """The misses on a GPU that led to the engine at `path`."""
 
+    def earlier_choices(self, path: str) -> EarlierChoices:
+        """What `best` last came to at `path`."""
+
+    def size_of(self, digest: str) -> int:
+        """The bytes of a file that a step has made. Raises Lost."""
+
 
 class EngineTasks:
     """The tasks behind one engine: one model in one precision for one target."""
 
     def __init__(
-        self, graph: GraphTasks, target: str, builder: Builder | Unavailable, history: History, require_verified: bool
+        self,
+        graph: GraphTasks,
+        target: str,
+        builder: Builder | Unavailable,
+        history: History,
+        require_verified: bool,
+        label: str = "",
     ) -> None:
         self.graph = graph
         self.model_tasks = graph.model_tasks
         self.model = graph.model
         self.precision = graph.precision
+        self.label = label or graph.label
+        """As `GraphTasks.label`."""
         self.target = target
         self.settings = self.model.builds[target]
         self.name = self.named("engine")
-        self.path = engine_path(self.model.name, self.precision, target)
+        self.path = engine_path(self.model.name, self.label, target)
         self.history = history
         self.require_verified = require_verified
+        self.known_misses: list[GpuMiss] = []
+        """Misses on a GPU beyond those that `history` has."""
         if isinstance(builder, Builder) and builder.needs_gpu:
             reason = precisions.unsupported(self.precision, builder.gpus[0].sm)
             builder = NoBuilder(target, reason) if reason else builder
@@ -75,7 +99,7 @@ class EngineTasks:
         self.task = Task(
             self.named("verify"),
             (self.build_task,),
-            partial(verifying.verify, self),
+            partial(budget.verify_within_budget, self),
             cost=3,
             idle=idle,
             warnings=lambda verified: verified.warnings,
@@ -87,9 +111,14 @@ class EngineTasks:
             raise self._builder
         return self._builder
 
+    @property
+    def resolved(self) -> EngineTasks:
+        """The tasks that the engine was built by, once `task` is done. They are others only for `best`."""
+        return self
+
     def named(self, kind: str) -> Name:
         """The name of this engine's step of some kind."""
-        return Name(kind, self.model.name, self.precision, self.target)
+        return Name(kind, self.model.name, self.label, self.target)
 
     def profiles(self, graph: Checked) -> dict[str, Profile]:
         return graph.prepared.profiles[self.target]
@@ -146,7 +175,7 @@ class EngineTasks:
             label = timing_label.path_of(options["timing_cache"])
             if (self.model_tasks.machine.root / label).is_file():
                 files.append(label.as_posix())
-        return self._step(kind, params, graph, {"model": model}, files, on_gpu=self.builder.needs_gpu)
+        return self.step(kind, params, graph, {"model": model}, files, on_gpu=self.builder.needs_gpu)
 
     def run_params(self, built: Built) -> contracts.RunParams:
         """For a step that runs the engine on a GPU."""
@@ -163,9 +192,9 @@ class EngineTasks:
         self, kind: Kind[Params, Facts], params: Params, built: Built, references: Mapping[str, Result[object]]
     ) -> Step[Facts]:
         plugins = self.settings.options.get("plugins", [])
-        return self._step(kind, params, built.graph, {"engine": built.result, **references}, plugins, on_gpu=True)
+        return self.step(kind, params, built.graph, {"engine": built.result, **references}, plugins, on_gpu=True)
 
-    def _step(
+    def step(
         self,
         kind: Kind[Params, Facts],
         params: Params,
@@ -174,13 +203,14 @@ class EngineTasks:
         files: list[str],
         on_gpu: bool,
     ) -> Step[Facts]:
+        """Any step that loads this engine's builder. `files` are those of the user's that it reads."""
         builder = self.builder
         card = builder.gpus[0] if on_gpu else None
         tools = builder.tools | {"gpu": card.identity} if card else builder.tools
         step = kind.step(builder.python, params, inputs, tuple(f"file:{file}" for file in files), tools)
         step.context = {
             "model": self.model.name,
-            "precision": self.precision,
+            "precision": self.label,
             "target": self.target,
             "version": builder.version,
             "profile_names": list(self.profiles(graph)),

@@ -24,12 +24,22 @@ if TYPE_CHECKING:
     from enginebuild.common import contracts
     from enginebuild.common.settings import DataSettings
     from enginebuild.outputs.formats import Check, Details, GraphSummary, LockRecord
+    from enginebuild.spec.resolved import Model
 
     GraphResult = Result[contracts.GraphFacts]
     Reference = Result[contracts.ReferenceFacts]
     Ranges = Result[contracts.CalibrateFacts]
 
 _BAKED = "If it fails at some sizes only, the exporter baked one in: look for int(), len() or an `if` on a shape."
+
+
+class Inaccurate(StepError):
+    """A graph or an engine misses its bounds."""
+
+    def __init__(self, message: str, measured: contracts.Measured, on_gpu: bool = False) -> None:
+        super().__init__(message)
+        self.measured = measured
+        self.on_gpu = on_gpu
 
 
 class Checked(NamedTuple):
@@ -57,14 +67,24 @@ class Checked(NamedTuple):
 class GraphTasks:
     """The tasks behind one ONNX artifact: one model in one precision."""
 
-    def __init__(self, model_tasks: ModelTasks, precision: str, locked: LockRecord | None) -> None:
+    def __init__(
+        self,
+        model_tasks: ModelTasks,
+        precision: str,
+        locked: LockRecord | None,
+        label: str = "",
+        model: Model | None = None,
+    ) -> None:
         self.model_tasks = model_tasks
-        self.model = model_tasks.model
+        self.model = model or model_tasks.model
+        """Under `best`, it has the bounds of `best` and the settings of a variant."""
         self.precision = precision
+        self.label = label or precision
+        """What names and paths have as its precision. It is another only under `best`."""
         self.locked = locked
         """Under `--from onnx`, the lock file's record of this graph."""
-        self.name = Name("convert", self.model.name, precision)
-        self.path = onnx_path(self.model.name, precision)
+        self.name = Name("convert", self.model.name, self.label)
+        self.path = onnx_path(self.model.name, self.label)
         self.builders: dict[str, Callable[[Checked, str], Recipe[bool]]] = {}
         """For each target among the goals, a recipe that says whether its builder may take a graph that missed."""
 
@@ -74,12 +94,12 @@ class GraphTasks:
             return Task(self.name, (), self._from_lock)
         shared = self.model_tasks
         calibrate = (shared.calibrate,) if PRECISIONS[self.precision].quantises_activations else ()
-        convert = Task(self.name, (shared.prepare, *calibrate), self._convert, cost=2)
+        convert = Task(self.name, (shared.prepare, *calibrate), self.convert, cost=2)
         has_accuracy = self.precision in self.model.accuracy
-        reference = shared.reference_of_every_sample(self.precision) if has_accuracy else shared.reference
+        reference = shared.reference_of_every_sample(self.label) if has_accuracy else shared.reference
         needs = (convert, shared.prepare, reference, *calibrate)
-        name = Name("check", self.model.name, self.precision)
-        return Task(name, needs, self._check, cost=2, idle=shared.check_idle, warnings=self._warnings)
+        name = Name("check", self.model.name, self.label)
+        return Task(name, needs, self.check, cost=2, idle=shared.check_idle, warnings=self._warnings)
 
     def artifact(self, checked: Checked) -> Artifact:
         result = checked.result
@@ -134,7 +154,7 @@ class GraphTasks:
         if misses := tolerances.misses(self.model, self.precision, measured):
             samples = tolerances.sample_note(measured, reference.facts)
             lines = ["the ONNX graph does not match the source model:", *misses, *samples, self._advice(measured)]
-            raise StepError("\n".join([*lines, *_notes(measured)]))
+            raise Inaccurate("\n".join([*lines, *_notes(measured)]), measured)
         if measured.get("compared_nothing"):
             return {"status": "unchecked", "reason": measured["caveats"][0]}
         about = reference.facts
@@ -162,11 +182,11 @@ class GraphTasks:
             params["part_tolerance"] = limits.part_tolerance
         inputs = {**_conversion_inputs(graph.prepared, graph.ranges), "reference": graph.reference}
         step = self.model_tasks.step(kinds.MEND, params, inputs, user_code=self.user_code(graph.result))
-        step.name = Name("mend", self.model.name, self.precision)
+        step.name = Name("mend", self.model.name, self.label)
         step.failure = _mend_failure
         return step
 
-    def _convert(self, prepared: Prepared, ranges: Ranges | None = None) -> Recipe[GraphResult]:
+    def convert(self, prepared: Prepared, ranges: Ranges | None = None) -> Recipe[GraphResult]:
         self.metric_names(prepared.result)  # a misspelt output fails now, and not after the samples have run
         step: Step[contracts.GraphFacts]
         if self.precision == UNCONVERTED and not self.model.convert.get("io"):
@@ -178,7 +198,7 @@ class GraphTasks:
             return result
         return Result({name: digest for name, digest in result.files.items() if name != BASELINE}, result.facts)
 
-    def _check(
+    def check(
         self, graph: GraphResult, prepared: Prepared, reference: Reference | None, ranges: Ranges | None = None
     ) -> Recipe[Checked]:
         measured = yield from self.measure(graph, reference)
@@ -209,7 +229,7 @@ class GraphTasks:
         step.first_reason = misses[0]
         what = "accuracy" if limits.accuracy else "tolerance"
         if not (yield from self._is_worth_mending(missed, step)):
-            first = Name("parse", self.model.name, self.precision, next(iter(self.builders)))
+            first = Name("parse", self.model.name, self.label, next(iter(self.builders)))
             raise StepError(
                 f"it was not mended, as no target's builder takes the graph: see `enginebuild log {first.id}`"
             )
@@ -218,7 +238,7 @@ class GraphTasks:
         except StepError:
             samples = tolerances.sample_note(missed.measured, missed.reference.facts)
             lines = [f"it misses its {what}, and could not be mended:", *misses, *samples, *_notes(missed.measured)]
-            raise StepError("\n".join(lines)) from None
+            raise Inaccurate("\n".join(lines), missed.measured) from None
 
     def _is_worth_mending(self, missed: Checked, mend: Step[contracts.MendFacts]) -> Recipe[bool]:
         """Ask each builder, so that a refusal is explained now. They decide whether to mend, and never how."""
@@ -286,7 +306,7 @@ class GraphTasks:
             return _BAKED
         if measured["problems"]:
             return ""  # no tolerance excuses those
-        return f"If that is acceptable, set `tolerance: {{{self.precision}: ...}}`."
+        return f"If that is acceptable, set `tolerance: {{{self.label.partition('.')[0]}: ...}}`."
 
 
 def _mend_failure(facts: contracts.MendFacts) -> str | None:

@@ -110,7 +110,13 @@ ENGINE: Kind[contracts.EngineParams, contracts.EngineFacts]
 ENGINE = Kind("engine", revision=1, loads_tensorrt=True)
 
 VERIFY: Kind[contracts.VerifyParams, contracts.VerifyFacts]
-VERIFY = Kind("verify", revision=2, loads_tensorrt=True)
+VERIFY = Kind("verify", revision=3, loads_tensorrt=True)
+
+FUSE: Kind[contracts.NoParams, contracts.FuseFacts]
+FUSE = Kind("fuse", revision=1, tools=_ONNX_TOOLS)
+
+RACE: Kind[contracts.RaceParams, contracts.RaceFacts]
+RACE = Kind("race", revision=1, loads_tensorrt=True)
 
 COMPARE: Kind[contracts.CompareParams, contracts.Measured]
 COMPARE = Kind("compare", revision=2)
@@ -120,6 +126,9 @@ PACKAGE = Kind("package", revision=2)
 
 BENCH: Kind[contracts.BenchParams, contracts.BenchFacts]
 BENCH = Kind("bench", revision=1, loads_tensorrt=True)
+
+LAYERS: Kind[contracts.LayersParams, contracts.LayersFacts]
+LAYERS = Kind("layers", revision=1, loads_tensorrt=True)
 
 DIAGNOSE: Kind[contracts.DiagnoseParams, contracts.DiagnoseFacts]
 DIAGNOSE = Kind("diagnose", revision=2, tools=_ONNX_TOOLS, loads_tensorrt=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from enginebuild.common import shapes
 from enginebuild.common.filenames import BASELINE, MODEL
-from enginebuild.common.precisions import PRECISIONS
+from enginebuild.common.precisions import BEST, PRECISIONS
 from enginebuild.common.tuples import NamedTuple
 from enginebuild.core.step import CacheMode, Name, Step
 from enginebuild.core.task import Recipe, Skip, Task
@@ -103,7 +103,7 @@ class ModelTasks:
     @cached_property
     def calibrate(self) -> Task[Result[contracts.CalibrateFacts] | None]:
         """Its value is None for a graph that has its own scales."""
-        return Task(Name("calibrate", self.model.name), (self.prepare,), self._calibrate, cost=20)
+        return Task(Name("calibrate", self.model.name), (self.prepare,), self.calibrate_graph, cost=20)
 
     def step(
         self,
@@ -278,7 +278,7 @@ class ModelTasks:
             raise Skip(NO_CHECK)
         return result
 
-    def _calibrate(self, prepared: Prepared) -> Recipe[Result[contracts.CalibrateFacts]]:
+    def calibrate_graph(self, prepared: Prepared) -> Recipe[Result[contracts.CalibrateFacts]]:
         if prepared.result.facts.get("quantised"):
             raise Skip("the graph has its own scales")
         if not self.model.calibration:
@@ -303,8 +303,8 @@ class ModelTasks:
 
     @cached_property
     def _calibration(self) -> DataSettings | None:
-        """`calibration`, if any precision needs it."""
-        is_needed = any(PRECISIONS[precision].quantises_activations for precision in self.model.precisions)
+        """`calibration`, if any precision may need it."""
+        is_needed = any(each == BEST or PRECISIONS[each].quantises_activations for each in self.model.precisions)
         return self.model.calibration if is_needed else None
 
     @cached_property

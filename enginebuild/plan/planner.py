@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
+from enginebuild.common.precisions import BEST
 from enginebuild.errors import Unavailable
 from enginebuild.plan import building
 from enginebuild.plan.engine import EngineTasks
@@ -53,12 +54,16 @@ class Planner:
         check: bool,
         require_verified: bool = False,
         locked_graph: Callable[[Name], LockRecord] | None = None,
+        force: bool = False,
+        skip_unavailable: bool = False,
     ) -> None:
         self._spec = spec
         self._machine = machine
         self._history = history
         self._check = check
         self._require_verified = require_verified
+        self._force = force
+        self._skip_unavailable = skip_unavailable
         self._locked_graph = locked_graph
         """Under `--from onnx`, gives the lock file's record of an engine's graph."""
         self.builders: dict[str, Builder | Unavailable] = {}
@@ -74,7 +79,12 @@ class Planner:
         key = (name.model, name.precision)
         if key not in self._graphs:
             locked = self._locked_graph(name) if self._locked_graph else None
-            self._graphs[key] = GraphTasks(self._models[name.model], name.precision, locked)
+            if name.precision == BEST:
+                from enginebuild.plan.tuning import best
+
+                self._graphs[key] = best.graph_tasks(self._models[name.model], locked)
+            else:
+                self._graphs[key] = GraphTasks(self._models[name.model], name.precision, locked)
         return self._graphs[key]
 
     def engine(self, name: Name) -> EngineTasks:
@@ -82,7 +92,13 @@ class Planner:
         if name.target not in self.builders:
             self.builders[name.target] = self._machine.builder_or_reason(self._spec.targets[name.target])
         builder = self.builders[name.target]
-        return EngineTasks(self.graph(name), name.target, builder, self._history, self._require_verified)
+        graph = self.graph(name)
+        if name.precision != BEST:
+            return EngineTasks(graph, name.target, builder, self._history, self._require_verified)
+        from enginebuild.plan.tuning import best
+
+        flags = best.Flags(self._require_verified, self._force, self._skip_unavailable)
+        return best.BestTasks(graph, name.target, builder, self._history, flags)
 
     def outputs(self, engines: list[EngineTasks]) -> list[Output]:
         """The engines, each after its graph and before its Triton model. Their graphs learn who is to build them."""
@@ -92,7 +108,7 @@ class Planner:
             found[engine.graph.path] = engine.graph
             found[engine.path] = engine
             triton = engine.settings.triton
-            if triton and triton["precision"] == engine.precision:
+            if triton and triton["precision"] == engine.label:
                 served = TritonTasks(engine, triton)
                 found[served.path] = served
         return list(found.values())

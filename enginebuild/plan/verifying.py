@@ -12,7 +12,7 @@ from enginebuild.core.journal import entry_id
 from enginebuild.core.task import Recipe, Skip
 from enginebuild.errors import StepError
 from enginebuild.plan import building, kinds, remending, tolerances
-from enginebuild.plan.graph import Checked
+from enginebuild.plan.graph import Checked, Inaccurate
 from enginebuild.plan.model import NO_CHECK
 from enginebuild.spec import sizes
 
@@ -60,12 +60,33 @@ def verify(engine: EngineTasks, built: Built) -> Recipe[Verified]:
     verification = cast("Verification", figures)
     verification["gpu"] = run.gpu
     verification["latency"] = run.facts["latency"]
+    _add_speedups(engine, verification, run.facts)
     verified = Verified(
         built, verification, run.files, tolerances.part_warnings(engine.model, engine.precision, run.facts)
     )
     if not has_gpu:
         raise Skip(f"{NO_GPU}; verified earlier on {run.gpu}", verified)
     return verified
+
+
+def speedups_of(verification: Verification) -> contracts.SpeedupFindings:
+    """For a step that is to run an engine as `load_engine` will."""
+    found = {key: value for key, value in verification.items() if key in ("cuda_graphs", "specialised")}
+    return cast("contracts.SpeedupFindings", found)
+
+
+def _add_speedups(engine: EngineTasks, verification: Verification, facts: contracts.VerifyFacts) -> None:
+    """Specialised kernels count as right only if their errors are within the tolerance too."""
+    found = facts.get("speedups", {})
+    if "cuda_graphs" in found:
+        verification["cuda_graphs"] = found["cuda_graphs"]
+    if "specialised" in found:
+        verification["specialised"] = found["specialised"]
+    if "specialised_errors" in found and not engine.model.compare:
+        with_them = facts.copy()
+        with_them["errors"] = facts["errors"] | found["specialised_errors"]
+        if tolerances.misses(engine.model, engine.precision, with_them):
+            verification["specialised"] = "less accurate"
 
 
 def _first_fit(engine: EngineTasks, built: Built) -> Recipe[tuple[Built, GpuRun | None]]:
@@ -98,7 +119,7 @@ def _first_fit(engine: EngineTasks, built: Built) -> Recipe[tuple[Built, GpuRun 
         reference = built.graph.reference
         samples = tolerances.sample_note(run.facts, reference.facts if reference else None)
         lines = [f"the engine is wrong on {run.gpu}, so it is not published:", *misses, *samples, advice]
-        raise StepError("\n".join(lines).rstrip())
+        raise Inaccurate("\n".join(lines).rstrip(), run.facts, on_gpu=True)
 
 
 def _unverified(engine: EngineTasks, built: Built, reason: str) -> StepError | Skip:

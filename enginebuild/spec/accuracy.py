@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from enginebuild.common import bounds, precisions
-from enginebuild.common.precisions import PRECISIONS
 from enginebuild.spec.problems import suggestion
 from enginebuild.spec.reader import guess_types
 from enginebuild.spec.values import function_reference
@@ -31,8 +30,8 @@ _METRICS_SCHEMA = {"type": "object", "additionalProperties": {"anyOf": [_NUMBER,
 
 def _precision_pattern(value: Any) -> Any:
     pattern = precisions.named(str(value)) or str(value)
-    if not fnmatch.filter(PRECISIONS, pattern):
-        hint = suggestion(pattern, PRECISIONS)
+    if not fnmatch.filter(precisions.NAMES, pattern):
+        hint = suggestion(pattern, precisions.NAMES)
         raise ValueError(f'this matches no precision; {hint} (the form is `"*": {{logits: {{top1: 0.99}}}}`)')
     return pattern
 
@@ -78,10 +77,10 @@ def _is_number(value: Any) -> bool:
 
 def _by_precision(by_pattern: dict[str, _ByOutput]) -> dict[str, _ByOutput]:
     """Expand the globs. Metric by metric, a precision's own name wins, and then the longest glob."""
-    weakest_first = sorted(by_pattern, key=lambda pattern: (pattern in PRECISIONS, len(pattern)))
+    weakest_first = sorted(by_pattern, key=lambda pattern: (pattern in precisions.NAMES, len(pattern)))
     found: dict[str, _ByOutput] = {}
     for pattern in weakest_first:
-        for precision in fnmatch.filter(PRECISIONS, pattern):
+        for precision in fnmatch.filter(precisions.NAMES, pattern):
             for output, metrics in by_pattern[pattern].items():
                 found.setdefault(precision, {}).setdefault(output, {}).update(metrics)
     return found

@@ -7,6 +7,7 @@ model, and the model's entry for the target. Only `options` merges option by opt
 from pathlib import Path
 from typing import Any, cast
 
+from enginebuild.common.precisions import BEST, BEST_IS_HELD_AS
 from enginebuild.common.settings import BuilderOptions, TritonSettings
 from enginebuild.errors import UsageError
 from enginebuild.spec import rules, schema
@@ -75,6 +76,8 @@ def _model(name: str, documents: Documents, targets: Targets) -> ModelJson | Non
         return None
     model = _without_targets(layers, source_key)
     rules.check_model(model, layers)
+    _inherit_for_best(model["tolerance"])
+    _inherit_for_best(model["accuracy"])
 
     for target_name in _chosen_targets(layers, documents, targets):
         target = targets[target_name]
@@ -124,6 +127,11 @@ def _without_targets(layers: Layers, source_key: str) -> ModelJson:
     return model
 
 
+def _inherit_for_best(by_precision: dict[str, Any]) -> None:
+    if BEST_IS_HELD_AS in by_precision:
+        by_precision.setdefault(BEST, by_precision[BEST_IS_HELD_AS])
+
+
 def _chosen_targets(layers: Layers, documents: Documents, targets: Targets) -> list[str]:
     """The targets that a model is built for: those that it names, or else all."""
     some_are_invalid = documents.has_invalid_target()
@@ -146,6 +154,8 @@ def _target_settings(model_name: str, layers: Layers, shared: list[Located[Any]]
         "profiles": layers["profiles"],
         "shared_profiles": any(layers.origin("profiles") is layer for layer in shared),
         "options": _options(layers),
+        "tune": layers["tune"].settings(),
+        "budget": layers["budget"].settings(),
         "triton": _triton(layers, model_name, precisions),
         "timeout": layers["timeout"],
     }

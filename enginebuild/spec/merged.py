@@ -27,6 +27,8 @@ class TargetSettingsJson(TypedDict):
     shared_profiles: bool
     """Whether the profiles are inherited. They then serve other models too, and may range dimensions of those."""
     options: settings.BuilderOptions
+    tune: settings.TuneSettings
+    budget: settings.BudgetSettings
     triton: settings.TritonSettings | None
     timeout: float | None
 

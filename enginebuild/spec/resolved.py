@@ -41,6 +41,8 @@ class TargetSettings(NamedTuple):
     shared_profiles: bool
     """Whether other models have these profiles too. If so, they may range dimensions that this model lacks."""
     options: settings.BuilderOptions
+    tune: settings.TuneSettings
+    budget: settings.BudgetSettings
     triton: settings.TritonSettings | None
     timeout: float | None
 

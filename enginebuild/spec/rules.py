@@ -63,14 +63,17 @@ def check_target_settings(
     """Check a model's settings for one target. `root` is the spec's folder."""
     _check_profiles(model, settings, layers)
     capabilities = [sm for sm in map(gpu.capability, target.gpu) if sm]
-    for precision in settings["precisions"]:
+    wanted = [("precisions", precision) for precision in settings["precisions"] if precision != precisions.BEST]
+    if precisions.BEST in settings["precisions"]:
+        wanted += [("tune", precision) for precision in settings["tune"].get("precisions", [])]
+    for key, precision in wanted:
         for sm in capabilities:
             if reason := precisions.unsupported(precision, sm):
-                layers.complain("precisions", f"{reason}: set other precisions under the model's `targets`")
+                layers.complain(key, f"{reason}: set other precisions under the model's `targets`")
         needs_calibration = precisions.PRECISIONS[precision].quantises_activations
         if needs_calibration and not model["calibration"] and not _may_be_quantised(model, root):
             fix = "add `calibration: data/*.npz`. A model that has its own Q/DQ nodes keeps them under fp32 or fp16"
-            layers.complain("precisions", f"{precision} needs real inputs to calibrate on: {fix}")
+            layers.complain(key, f"{precision} needs real inputs to calibrate on: {fix}")
     triton = settings["triton"]
     if triton and triton["precision"] not in settings["precisions"]:
         layers.complain("triton", f"set `precision` to one of {', '.join(settings['precisions'])}", "precision")

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
-from enginebuild.common.precisions import PRECISIONS
+from enginebuild.common import precisions as known_precisions
 from enginebuild.spec.accuracy import Accuracy
 from enginebuild.spec.data import Data, Preprocess
 from enginebuild.spec.dimensions import Inputs, Outputs, Profiles
 from enginebuild.spec.reader import guess_types
-from enginebuild.spec.settings import Convert, GraphEdits, Options
+from enginebuild.spec.settings import Budget, Convert, GraphEdits, Options, Tune
 from enginebuild.spec.sources import SOURCE_CHOICES, Call, Export, Sources
 from enginebuild.spec.values import (
     AnyJson,
@@ -108,11 +108,15 @@ class PerTarget(Section):
     """What can differ from one target to the next."""
 
     precisions: Annotated[Many[PrecisionName], Field(min_length=1)] = ["fp32"]
-    """One engine is built for each. fp32 is the graph as it is."""
+    """One engine is built for each. fp32 is the graph as it is, and `best` the fastest that is accurate enough."""
     profiles: Profiles = {}
     """Named sets of `dimension: [min, opt, max]`; one number fixes it. All go into one engine, in order."""
     options: Options = Options()
     """Builder options. They merge option by option."""
+    tune: Tune = Tune()
+    """Limits on the search for `best`: `{precisions: [fp16, int8], minutes: 20}`."""
+    budget: Budget = Budget()
+    """The most that each engine may cost: `{latency: 2ms, size: 200MiB, memory: 1GiB}`."""
     triton: Triton = None
     """Write a Triton model repository: `true`, or settings."""
 
@@ -150,7 +154,7 @@ def _for_all_outputs(value: Any) -> Any:
 
 
 def _for_all_precisions(value: Any) -> Any:
-    return dict.fromkeys(PRECISIONS, value)
+    return dict.fromkeys(known_precisions.NAMES, value)
 
 
 Limit = Annotated[float, Field(ge=0)]

@@ -1,4 +1,4 @@
-"""The keys that say how a graph is edited, converted and built: `graph`, `convert` and `options`.
+"""The keys that say how a graph is edited, converted and built, such as `graph`, `convert` and `options`.
 
 Each section has a TypedDict with the same keys in common/settings.py, by which the plan and the workers read it.
 """
@@ -7,8 +7,18 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from enginebuild.common.settings import CalibrationMethod, Placement
-from enginebuild.spec.values import AnyJson, DType, Many, Reference, Section, Size, SpecPath
+from enginebuild.common.settings import DEFAULT_TUNE_MINUTES, CalibrationMethod, Placement
+from enginebuild.spec.values import (
+    AnyJson,
+    DType,
+    Latency,
+    Many,
+    Reference,
+    Section,
+    Size,
+    SpecPath,
+    TablePrecisionName,
+)
 
 
 class GraphEdits(Section):
@@ -69,3 +79,23 @@ class Options(Section):
     """A timing cache to build from, for repeatable tactics. It is part of the engine's key."""
     fail_on_timing_miss: bool | None = None
     """Fail, rather than time a layer that `timing_cache` lacks."""
+
+
+class Tune(Section):
+    """Limits on the search for `best`."""
+
+    precisions: Many[TablePrecisionName] = []
+    """The precisions to try. The default is those that the target's GPUs and the model's data allow."""
+    minutes: Annotated[float, Field(ge=0)] = DEFAULT_TUNE_MINUTES
+    """After this long, no further candidate is built. The last winner and the plainest candidate always are."""
+
+
+class Budget(Section):
+    """What an engine may cost. One that costs more is not published."""
+
+    latency: Annotated[Latency, Field(gt=0)] | None = None
+    """The median at the opt of each profile: `2ms`."""
+    size: Annotated[Size, Field(gt=0)] | None = None
+    """Of the engine's file: `200MiB`."""
+    memory: Annotated[Size, Field(gt=0)] | None = None
+    """On the GPU, for the weights and the activations: `1GiB`."""

@@ -8,7 +8,7 @@ import math
 import os
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
@@ -45,6 +45,7 @@ _DTYPE_SPELLINGS = {
 """The types that a tensor may have, by numpy's names, each with the other names that a spec may use."""
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_MILLISECONDS = {"us": 0.001, "ms": 1, "s": 1000}
 
 
 class Section(BaseModel):
@@ -128,7 +129,12 @@ def duration(value: Any) -> float:
     return _quantity(value, _SECONDS, "90s, 30m, 2h or 7d")
 
 
-def _quantity(value: Any, units: dict[str, int], example: str) -> float:
+def latency(value: Any) -> float:
+    """Milliseconds. A bare number is refused, since it could be meant as seconds."""
+    return _quantity(str(value).replace("\u00b5", "u").replace("\u03bc", "u"), _MILLISECONDS, "2ms, 500us or 1.5s")
+
+
+def _quantity(value: Any, units: Mapping[str, float], example: str) -> float:
     match = re.fullmatch(r"(?P<number>\d+\.?\d*(?:e\d+)?)\s*(?P<unit>[a-z]*)", str(value).strip().lower())
     if not match or match["unit"] not in units or not math.isfinite(float(match["number"])):
         raise ValueError(f"can't read {value!r}: write it like {example}")
@@ -173,14 +179,18 @@ def _dtype(value: Any) -> Any:
 # The choices come from tables, and mypy can't read a Literal that is computed.
 if TYPE_CHECKING:
     _PrecisionChoice = str
+    _TablePrecisionChoice = str
     _DTypeChoice = str
 else:
-    _PrecisionChoice = Literal[tuple(precisions.PRECISIONS)]
+    _PrecisionChoice = Literal[precisions.NAMES]
+    _TablePrecisionChoice = Literal[tuple(precisions.PRECISIONS)]
     _DTypeChoice = Literal[tuple(_DTYPE_SPELLINGS)]
 
 _NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
 
 PrecisionName = Annotated[_PrecisionChoice, BeforeValidator(_precision)]
+TablePrecisionName = Annotated[_TablePrecisionChoice, BeforeValidator(_precision)]
+"""Any but `best`."""
 DType = Annotated[_DTypeChoice, BeforeValidator(_dtype)]
 SafeName = Annotated[str, AfterValidator(_safe_name)]
 """The name of a model or a target, which must be able to name a folder on any system."""
@@ -188,6 +198,7 @@ SpecPath = Annotated[str, BeforeValidator(path)]
 Reference = Annotated[str, BeforeValidator(function_reference)]
 Size = Annotated[int, BeforeValidator(size), _NUMBER_OR_TEXT]
 Duration = Annotated[float, BeforeValidator(duration), _NUMBER_OR_TEXT]
+Latency = Annotated[float, BeforeValidator(latency), WithJsonSchema({"type": "string"})]
 Many = Annotated[list[T], ShortForm(as_list)]
 """A list, or a single value that stands for a list of one."""
 AnyJson = Annotated[Any, BeforeValidator(guess_types)]

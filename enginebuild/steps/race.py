@@ -32,7 +32,7 @@ class _Started(NamedTuple):
 
 def run(job: Job[RaceParams]) -> RaceFacts:
     params = job.params
-    leader_context, challenger_context = job.context.get("contestants", [{}, {}])
+    leader_context, challenger_context = job.context["contestants"]
     try:
         with (
             _started(job, "leader", params["leader"], leader_context) as leader,
