@@ -22,25 +22,46 @@ class Precision(NamedTuple):
     """The lowest ONNX opset that has its types and operators."""
     spellings: tuple[str, ...] = ()
     """Other names that a spec or a goal may use."""
+    rtx_float_type: FloatType | None = None
+    """Set where TensorRT-RTX needs a form of its own, as quantised layers overflow `float_type` there.
+
+    It is the type between the layers in that form.
+    """
+    portable: bool = True
+    """Whether an engine for any RTX GPU may have it."""
 
 
-# Q/DQ has a scale for each channel from opset 13, and blocks from 21. bf16, which fp8 uses too, needs 22.
+# Q/DQ has a scale for each channel from opset 13, and blocks from 21. bf16, which fp8 may use, needs 22, fp4 23.
 _TABLE = (
     Precision("fp32", 0.005, "fp32", spellings=("float32", "f32", "float")),
     Precision("fp16", 0.02, "fp16", spellings=("float16", "f16", "half")),
     Precision("bf16", 0.05, "bf16", oldest_sm=80, opset=22, spellings=("bfloat16",)),
-    Precision("int8", 0.15, "fp16", quantises_weights=True, quantises_activations=True, opset=13),
+    Precision(
+        "int8", 0.15, "fp16", quantises_weights=True, quantises_activations=True, opset=13, rtx_float_type="fp16"
+    ),
     Precision(
         "fp8",
         0.15,
-        "bf16",
+        "fp16",
         quantises_weights=True,
         quantises_activations=True,
         oldest_sm=89,
         opset=22,
         spellings=("float8", "e4m3"),
+        rtx_float_type="bf16",
     ),
     Precision("int4", 0.3, "fp16", quantises_weights=True, opset=21),
+    Precision(
+        "nvfp4",
+        0.3,
+        "bf16",
+        quantises_weights=True,
+        quantises_activations=True,
+        oldest_sm=100,
+        opset=23,
+        spellings=("fp4",),
+        portable=False,
+    ),
 )
 
 PRECISIONS = {precision.name: precision for precision in _TABLE}
@@ -71,3 +92,11 @@ def unsupported(name: str, sm: int) -> str | None:
     """Why a GPU of this compute capability can't compute in a precision. None if it can."""
     oldest = PRECISIONS[name].oldest_sm
     return f"{name} needs sm{oldest} or later, and the target's GPU is sm{sm}" if sm < oldest else None
+
+
+def unportable(name: str) -> str | None:
+    """Why an engine for any RTX GPU can't have a precision. None if it can."""
+    precision = PRECISIONS[name]
+    if precision.portable:
+        return None
+    return f"{name} needs sm{precision.oldest_sm} or later, so the target must name its GPU, as in `gpu: sm120`"

@@ -87,6 +87,8 @@ class GraphTasks:
         self.path = onnx_path(self.model.name, self.label)
         self.builders: dict[str, Callable[[Checked, str], Recipe[bool]]] = {}
         """For each target among the goals, a recipe that says whether its builder may take a graph that missed."""
+        self.only_for_rtx = False
+        """Whether the spec has only TensorRT-RTX build it. If so it has RTX's form, and no engine needs to widen it."""
 
     @cached_property
     def task(self) -> Task[Checked]:
@@ -114,6 +116,8 @@ class GraphTasks:
             "share": summary["share"],
             "check": summary["check"],
         }
+        if result.facts.get("fp16_layers"):
+            details["fp16_layers"] = True
         return Artifact(self.path, "onnx", self.name, result.files[MODEL], beside, details)
 
     def metric_names(self, graph: GraphResult) -> contracts.MetricNames:
@@ -166,8 +170,11 @@ class GraphTasks:
             check["caveats"] = [*check.get("caveats", []), *shortfall]
         return check
 
-    def mend_step(self, graph: Checked, limits: Limits) -> Step[contracts.MendFacts]:
-        """Convert what `graph` was converted from again, so that it comes within `limits`."""
+    def mend_step(self, graph: Checked, limits: Limits, for_rtx: bool = False) -> Step[contracts.MendFacts]:
+        """Convert what `graph` was converted from again, so that it comes within `limits`.
+
+        With `for_rtx` the result has TensorRT-RTX's form, whichever form `graph` has.
+        """
         assert graph.reference
         params: contracts.MendParams = {
             "precision": self.precision,
@@ -175,6 +182,8 @@ class GraphTasks:
             "compare": self.model.compare,
             "tolerance": limits.tolerance,
         }
+        if self._has_fp16_layers and not for_rtx:
+            params["fp16_layers"] = True
         if limits.accuracy:
             params["accuracy"] = limits.accuracy
             params["unjudged"] = limits.unjudged
@@ -271,7 +280,14 @@ class GraphTasks:
         settings.pop("method", None)  # it is calibrate's, and reaches this step through the ranges
         if not PRECISIONS[self.precision].quantises_activations:
             settings.pop("placement", None)
-        return {"precision": self.precision, "convert": settings}
+        params: contracts.ConvertParams = {"precision": self.precision, "convert": settings}
+        if self._has_fp16_layers:
+            params["fp16_layers"] = True
+        return params
+
+    @property
+    def _has_fp16_layers(self) -> bool:
+        return PRECISIONS[self.precision].rtx_float_type is not None and not self.only_for_rtx
 
     def _from_lock(self) -> Recipe[Checked]:
         """Under `--from onnx`, all that the earlier steps would give comes from the lock file."""
@@ -284,6 +300,8 @@ class GraphTasks:
             "kept": entry["kept"],
             "share": entry["share"],
         }
+        if entry.get("fp16_layers"):
+            facts["fp16_layers"] = True
         step: Step[contracts.GraphFacts] = Step("lock", 1, self.model_tasks.machine.python(), {}, {"files": files}, {})
         step.given = Result(files, facts)
         graph = yield from step.result()

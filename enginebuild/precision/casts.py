@@ -28,9 +28,9 @@ _AS_COMPUTED = 0
 
 
 def retype(graph: gs.Graph, types: Mapping[str, int]) -> None:
-    """Make each node compute in its element type, in place. `types` has one for every node, by name.
+    """Make each node compute in its element type, in place. `types` is by the node's name.
 
-    A node that ONNX does not allow in its type is left as it is.
+    A node is left as it is if it has no type there, or one that ONNX does not allow it.
     """
     _retype_scope(graph, types, graph.opset, ChainMap())
     graph.cleanup()
@@ -43,8 +43,8 @@ def _retype_scope(scope: gs.Graph, types: Mapping[str, int], opset: int, version
     for node in originals:
         for subgraph in node.subgraphs():
             _retype_scope(subgraph, types, opset, versions.new_child())
-        element = types[node.name]
-        retypable = elements.retypable(node, opset, element)
+        element = types.get(node.name, 0)
+        retypable = elements.retypable(node, opset, element) if element else None
         if retypable is None:
             scope.nodes.append(node)
             continue

@@ -1,8 +1,9 @@
 """A conversion, which is a precision with its exceptions, and `apply`, which writes one into a graph."""
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from enginebuild.common.precisions import UNCONVERTED, Precision
@@ -32,6 +33,8 @@ class Conversion:
     keep_fp32: frozenset[str]
     """The nodes that the user wants left as they are: in fp32, and unquantised."""
     placement: Placement = "nvidia"
+    fp16_layers: bool = False
+    """Whether layers with quantised inputs are typed fp16, as NVIDIA has them. TensorRT-RTX overflows in those."""
     widened: frozenset[str] = frozenset()
     """Nodes whose floats must be fp32. They may still be quantised."""
     unquantised: frozenset[str] = frozenset()
@@ -49,7 +52,8 @@ class Conversion:
     @property
     def form(self) -> Format:
         """Only for a conversion that quantises."""
-        return FORMATS[self.precision.name]
+        form = FORMATS[self.precision.name]
+        return replace(form, scale_dtype=np.float16, sums_in_fp32=False) if self.fp16_layers else form
 
     @property
     def follows_nvidia(self) -> bool:
@@ -122,7 +126,8 @@ def _lower(graph: gs.Graph, conversion: Conversion) -> list[str]:
     quantised_names = {layer.name for layer in quantised}
     sites = _sites_to_quantise(graph, conversion, quantised_names)
     in_chains = quantised_names | {site.node.name for site in sites}
-    in_fp32 = {*conversion.keep_fp32, *conversion.widened, *_own_qdq_chains(graph)}
+    # The source's own Q/DQ nodes stay fp32, to keep their scales as trained.
+    in_fp32 = {*conversion.keep_fp32, *conversion.widened, *_qdq_chains(graph)}
 
     if element != FP32:
         hazards.clamp_sentinels(graph, element, spared=in_fp32)
@@ -133,14 +138,30 @@ def _lower(graph: gs.Graph, conversion: Conversion) -> list[str]:
             in_fp32 |= in_chains
     in_fp32 |= hazards.unsafe(graph, element)
     in_fp32 = _with_qdq_chains(graph, in_fp32)
+    if conversion.quantises and conversion.form.has_two_scales:  # its DQ nodes are fp32, and a Cast follows them
+        in_fp32 |= {node.name for _, node in nodes.walk(graph) if node.op in nodes.QDQ}
     casts.retype(graph, {node.name: FP32 if node.name in in_fp32 else element for _, node in nodes.walk(graph)})
 
     kept = in_fp32 - in_chains
     return [name for name in original_names if name in kept]
 
 
-def _own_qdq_chains(graph: gs.Graph) -> set[str]:
-    """The source's own Q/DQ nodes, and the layers that they feed. These stay fp32, to keep their scales as trained."""
+def widen_layers(graph: gs.Graph) -> None:
+    """Type the quantised layers of a converted, normalised graph fp32, in place.
+
+    In a graph that is mostly convolutions every node is, as a Cast between two of them would split a fused kernel.
+    """
+    ends = {tensor.name for tensor in (*graph.inputs, *graph.outputs)}
+    for _, node in nodes.walk(graph):
+        for tensor in (*node.inputs, *node.outputs):
+            if tensor.name.endswith("/fp32") and tensor.name not in ends:  # `retype` may want that name again
+                tensor.name += "/earlier"
+    names = elements.float_nodes(graph) if layers.are_mostly_convolutions(graph) else _qdq_chains(graph)
+    casts.retype(graph, dict.fromkeys(names, FP32))
+
+
+def _qdq_chains(graph: gs.Graph) -> set[str]:
+    """The graph's Q/DQ nodes, and the nodes that they feed."""
     return _with_qdq_chains(graph, {node.name for _, node in nodes.walk(graph) if node.op in nodes.QDQ})
 
 

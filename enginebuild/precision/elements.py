@@ -24,6 +24,10 @@ FLOATS: dict[int, FloatType] = {FP32: "fp32", FP16: "fp16", BF16: "bf16"}
 BY_NAME = {name: element for element, name in FLOATS.items()}
 """The element type for each name in FLOATS."""
 
+TRT_DOMAIN = "trt"
+DYNAMIC_QUANTISE = "TRT_FP4DynamicQuantize"
+"""TensorRT's own operator that quantises an activation in blocks. Its first input may have any float type."""
+
 DATA_MOVERS = frozenset(
     {"Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Pad"}
     | {"Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where"}
@@ -67,6 +71,8 @@ def variable_like(tensor: gs.Tensor, suffix: str, element: int) -> gs.Variable:
 
 def retypable(node: gs.Node, opset: int, element: int) -> Retypable | None:
     """The inputs and outputs that change type if `node` computes in `element`. None if the node can't."""
+    if (node.domain, node.op) == (TRT_DOMAIN, DYNAMIC_QUANTISE):
+        return Retypable([0], [])
     if node.domain not in (None, "", "ai.onnx") or any(node.subgraphs()):
         return None
     allowed = _allowed(node.op, opset, element)

@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 
 from enginebuild.accuracy.cases import Arrays
 from enginebuild.graphs import cpu, nodes, typing
-from enginebuild.precision import elements
+from enginebuild.precision import elements, nvfp4
 from enginebuild.precision.elements import FP32
 
 _NARROW_FLOATS = frozenset(elements.FLOATS) - {FP32}
@@ -30,6 +30,7 @@ def runner(graph: gs.Graph, scratch: Path, rounded: Collection[int] = _NARROW_FL
     for tensor in graph.outputs:
         if element := elements.of(tensor):
             output_types[tensor.name] = nodes.numpy_type(element)
+    nvfp4.spell_out(graph)
     widen(graph, rounded)
     run_widened = cpu.runner(graph, scratch)
 

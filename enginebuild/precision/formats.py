@@ -30,7 +30,7 @@ class Format:
     is_integer: bool
     """If so, values are rounded before they are cast to `dtype`. A cast to a float type does its own rounding."""
     scale_dtype: type[Any]
-    """The float type that the scales may end up in."""
+    """The float type that the scales may end up in, unless the layers are typed fp16."""
     block_size: int | None = None
     """How many weights share a scale, along the input channels. None gives a scale to each output channel."""
     weight_zero_points: bool = True
@@ -43,8 +43,10 @@ class Format:
     """Whether TensorRT has pooling kernels for it."""
     has_every_convolution: bool = True
     """If not, it has the limits of `kernels.lacks_fp8_kernel`."""
+    has_two_scales: bool = False
+    """Whether the scales of blocks are quantised too. Such a format's nodes are in nvfp4.py."""
     sums_in_fp32: bool = False
-    """Whether the quantised layers must be typed fp32, whatever the float type of the graph is.
+    """Whether, in the form for TensorRT-RTX, the quantised layers must be typed fp32 whatever is between them.
 
     TensorRT-RTX casts a layer's sums of products to its float type before it scales them, and they overflow fp16.
     fp8 avoids that with bf16, which every GPU with fp8 has. Not every GPU with int8 has bf16.
@@ -83,6 +85,18 @@ FORMATS = {
         scale_dtype=np.float16,
         block_size=64,
         weight_zero_points=False,
+    ),
+    "nvfp4": Format(
+        dtype=ml_dtypes.float4_e2m1fn,
+        elements=(TensorProto.FLOAT4E2M1,),
+        low=-6,
+        high=6,
+        is_integer=False,
+        scale_dtype=np.float32,
+        block_size=16,
+        weight_zero_points=False,
+        calibrated_limit=lambda calibrated: calibrated.fp8,
+        has_two_scales=True,
     ),
 }
 """By the name of the precision."""

@@ -23,31 +23,36 @@ def load(job: Job[ConvertParams]) -> tuple[gs.Graph, Conversion]:
     settings = job.params["convert"]
     graph = files.read(job.inputs["model"] / MODEL)
     already_quantised = precision.quantises_weights and nodes.is_quantised(graph)
+    fp16_layers = job.params.get("fp16_layers", False) and not already_quantised
     if not already_quantised:
         graph = opsets.raised(graph, precision)
+    if fp16_layers:
+        try:
+            graph = opsets.raised(graph, precision._replace(opset=opsets.FP16_QDQ))
+        except StepError as error:
+            job.warn(f"the quantised layers are typed fp32, which is slower. To be typed fp16, {error}")
+            fp16_layers = False
     typing.normalise(graph)
     conversion = Conversion(
         precision=precision,
-        float_element=_float_element(graph, precision),
+        float_element=_float_element(graph, precision, fp16_layers),
         ranges=ranges.read(job.inputs.get("ranges")),
         io=settings.get("io", {}),
         keep_fp32=_matching_nodes(graph, settings.get("keep_fp32", []), job.warn),
         placement=settings.get("placement", "nvidia"),
+        fp16_layers=fp16_layers,
     )
     return graph, conversion
 
 
-def _float_element(graph: gs.Graph, precision: Precision) -> int:
-    """The precision's float type, except in a graph that is mostly convolutions with quantised inputs.
+def _float_element(graph: gs.Graph, precision: Precision, fp16_layers: bool) -> int:
+    """The type between the layers.
 
-    There it is fp32, which is the form that TensorRT fuses from one Q node to the next.
+    In the form for TensorRT-RTX it is fp32 if the graph is mostly convolutions, which fuse from one Q node to the next.
     """
-    if precision.quantises_activations:
-        all_layers = list(layers.find(graph))
-        convolutions = {layer.name for layer in all_layers if layer.is_convolution}
-        if layers.share(all_layers, convolutions) > 0.5:
-            return elements.FP32
-    return elements.BY_NAME[precision.float_type]
+    if fp16_layers or precision.rtx_float_type is None:
+        return elements.BY_NAME[precision.float_type]
+    return elements.FP32 if layers.are_mostly_convolutions(graph) else elements.BY_NAME[precision.rtx_float_type]
 
 
 def _matching_nodes(graph: gs.Graph, patterns: list[str], warn: Callable[[str], None]) -> frozenset[str]:
@@ -91,7 +96,10 @@ def convert_and_write(graph: gs.Graph, conversion: Conversion, job: Job[ConvertP
 
     files.write(graph, job.out / MODEL)
     signature = typing.signature(graph)
-    return {"inputs": signature["inputs"], "outputs": signature["outputs"], "kept": kept, "share": share}
+    facts: GraphFacts = {"inputs": signature["inputs"], "outputs": signature["outputs"], "kept": kept, "share": share}
+    if conversion.fp16_layers:
+        facts["fp16_layers"] = True
+    return facts
 
 
 def _why_so_few(all_layers: list[layers.Layer], conversion: Conversion) -> str:

@@ -149,6 +149,12 @@ def _trace_back(tensor: gs.Tensor) -> tuple[gs.Tensor, tuple[gs.Node, ...]]:
     return tensor, tuple(path)
 
 
+def are_mostly_convolutions(graph: gs.Graph) -> bool:
+    """Whether convolutions hold over half of the weights of a normalised graph's layers."""
+    all_layers = list(find(graph))
+    return share(all_layers, {layer.name for layer in all_layers if layer.is_convolution}) > 0.5
+
+
 def share(layers: list[Layer], names: Set[str]) -> float:
     """The fraction of the weights of `layers` that the named layers hold. It is 1 if there are no layers."""
     total = sum(layer.size for layer in layers)

@@ -10,6 +10,9 @@ from enginebuild.common.precisions import Precision
 from enginebuild.errors import StepError
 from enginebuild.graphs import files, internals
 
+FP16_QDQ = 19
+"""The lowest opset in which Q/DQ nodes read and write fp16."""
+
 
 def raised(graph: gs.Graph, precision: Precision) -> gs.Graph:
     """`graph` itself if its opset will do. Otherwise an equivalent graph, at the lowest opset that will."""

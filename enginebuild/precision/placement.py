@@ -17,7 +17,7 @@ POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
 
 _RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
-_EPILOGUES = ("Add", "BatchNormalization", "Identity", "MaxPool", "Mul", "Relu")
+_EPILOGUES = ("Add", "BatchNormalization", "Identity", "Mul", "Relu")
 """What TensorRT fuses into a convolution, as long as the operator's other inputs are constants."""
 
 
@@ -54,13 +54,13 @@ def sites(graph: gs.Graph, layers: Iterable[Layer]) -> list[Site]:
 
 
 def scale_groups(graph: gs.Graph, quantised: set[str]) -> list[set[str]]:
-    """The sets of `quantised` tensors that need one scale: the output of a Concat, with its inputs.
+    """The sets of `quantised` tensors that need one scale: the output of a Concat or a MaxPool, with its inputs.
 
-    TensorRT then has the inputs written straight into the output, and runs no Concat.
+    TensorRT then has a Concat's inputs written straight into its output, and pools without scaling again.
     """
     groups: list[set[str]] = []
     for _, node in nodes.walk(graph):
-        if nodes.kind(node) == "Concat" and node.outputs[0].name in quantised:
+        if nodes.kind(node) in ("Concat", "MaxPool") and node.outputs[0].name in quantised:
             members = {tensor.name for tensor in (*node.inputs, *node.outputs)} & quantised
             overlapping = [group for group in groups if group & members]
             groups = [group for group in groups if not group & members]
@@ -126,8 +126,8 @@ def _silu_input(node: gs.Node) -> gs.Tensor | None:
 
 
 def _pool_input(pool: gs.Node, layers: dict[str, Layer]) -> Site | None:
-    """The pool's input, if a layer writes it or reads the result. A MaxPool that joins a convolution needs no pair."""
-    if not _is_activation(pool.inputs[0]) or (pool.op == "MaxPool" and _fused_convolution(pool.inputs[0], layers)):
+    """The pool's input, if a layer writes it or reads the result."""
+    if not _is_activation(pool.inputs[0]):
         return None
     neighbours = [*pool.inputs[0].inputs, *_readers(pool.outputs[0])]
     beside = frozenset(node.name for node in neighbours if node.name in layers)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from enginebuild.common.precisions import Precision
 from enginebuild.graphs import nodes
+from enginebuild.precision import nvfp4
 from enginebuild.precision.formats import FORMATS, Format
 from enginebuild.precision.layers import Layer
 from enginebuild.precision.placement import Site
@@ -36,6 +37,8 @@ def obstacle(layer: Layer, precision: Precision, ranges: Ranges) -> str | None:
             return f"TensorRT has {precision.name} only for the weights of MatMul and Gemm"
         if layer.input_channels % block_size:
             return f"its input channels are not a multiple of {block_size}"
+        if precision.quantises_activations and nodes.rank(layer.activation) not in (2, 3, None):
+            return f"TensorRT has {precision.name} only for inputs of 2 or 3 dimensions"
     return None
 
 
@@ -45,6 +48,8 @@ def quantise(graph: gs.Graph, layers: list[Layer], sites: list[Site], form: Form
     activation_indexes = {site.node.name: site.input_index for site in sites}
     if form.calibrated_limit is not None:
         activation_indexes |= {layer.name: layer.activation_index for layer in layers}
+    if form.has_two_scales:
+        nvfp4.declare_operator(graph)
     for scope in list(nodes.scopes(graph)):
         dequantised: dict[str, gs.Variable] = {}
         originals = scope.nodes
@@ -79,6 +84,8 @@ def _quantise_activation(
 ) -> gs.Variable:
     """Add any smoothing and a Q/DQ pair to `new_nodes`. Returns the tensor to read in place of `tensor`."""
     assert form.calibrated_limit is not None, "a format that quantises activations says which limit it uses"
+    if form.has_two_scales:
+        return nvfp4.quantise_activation(tensor, prefix, form.calibrated_limit(calibrated), new_nodes)
     smoothing = smoothing_of(calibrated, form)
     if smoothing is not None:
         reciprocals = gs.Constant(f"{prefix}/smoothing", 1 / smoothing)
@@ -92,6 +99,8 @@ def _quantise_activation(
 
 def _quantise_weight(layer: Layer, form: Format, weight: NDArray[Any], new_nodes: list[gs.Node]) -> gs.Variable:
     """Add a DequantizeLinear of the quantised weight to `new_nodes`. Returns that node's output."""
+    if form.has_two_scales:
+        return nvfp4.quantise_weight(layer, weight, new_nodes)
     if form.block_size is None:
         attributes = {"axis": layer.output_axis}
         values, scales = _by_channel(weight, layer.output_axis, form)

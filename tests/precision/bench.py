@@ -8,7 +8,7 @@ from enginebuild.common.filenames import MODEL
 from enginebuild.common.precisions import PRECISIONS
 from enginebuild.errors import StepError
 from enginebuild.graphs import files, typing
-from enginebuild.steps import calibrate, check, convert, engine, mend, reference
+from enginebuild.steps import calibrate, check, convert, engine, mend, reference, widen
 from tests.jobs import job, skipping_what_rtx_1_4_lacks
 
 TOLERANCE = {"fp32": 0.005, "fp16": 0.02, "bf16": 0.05, "int8": 0.15, "fp8": 0.15, "int4": 0.3}
@@ -99,8 +99,8 @@ class Bench:
             inputs["ranges"] = self.calibrate()
         return inputs
 
-    def convert(self, precision, **settings):
-        params = {"precision": precision, "convert": settings}
+    def convert(self, precision, fp16_layers=False, **settings):
+        params = {"precision": precision, "convert": settings, "fp16_layers": fp16_layers}
         self.result, facts = self.step(convert, params, **self.inputs(precision))
         onnx.checker.check_model(self.result / MODEL, full_check=True)
         return facts
@@ -115,6 +115,11 @@ class Bench:
             raise StepError(facts["failed"])
         return facts
 
+    def widen(self):
+        self.result, facts = self.step(widen, {}, model=self.result)
+        onnx.checker.check_model(self.result / MODEL, full_check=True)
+        return facts
+
     def check(self, compare=None, **more):
         return self.step(check, {"compare": compare, **more}, model=self.result, reference=self.reference()[0])[1]
 
@@ -123,11 +128,11 @@ class Bench:
         facts = self.check()
         return np.inf if facts["problems"] else max(facts["errors"].values())
 
-    def build(self):
-        """Build the result with the real builder, for a GPU that has every precision."""
+    def build(self, sm=89):
+        """Build the result with the real builder."""
         params = {
             "builder": "tensorrt-rtx",
-            "capabilities": [89],
+            "capabilities": [sm],
             "profiles": [{"batch": [1, 2, 4]}],
             "inputs": self.signature["inputs"],
             "feeds": {},

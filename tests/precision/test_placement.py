@@ -75,8 +75,8 @@ def test_a_site_goes_when_it_or_its_layer_is_kept(tmp_path, kept, gone):
         ("c = Conv(x, w) r = Relu(c) y = Add(c, r)", set()),
         ("c = Conv(x, w) t = Tanh(c) y = Add(x, t)", set()),
         ("c = Conv(x, w) m = ReduceMean(x) y = Add(c, m)", set()),
-        ("c = Conv(x, w) r = Relu(c) p = MaxPool<kernel_shape = [2, 2]>(r) y = Conv(p, v)", set()),
-        ("t = Tanh(x) p = MaxPool<kernel_shape = [2, 2]>(t) y = Conv(p, v)", {("p", 0)}),
+        ("c = Conv(x, w) r = Relu(c) p = MaxPool<kernel_shape = [2, 2]>(r) y = Conv(p, v)", {("p", 0)}),
+        ("c = Conv(x, w) t = Tanh(c) y = MaxPool<kernel_shape = [2, 2]>(t)", set()),
     ],
 )
 def test_only_what_can_be_fused(tmp_path, body, expected):
@@ -104,10 +104,21 @@ def test_a_concat_and_its_inputs_have_one_scale(tmp_path):
     assert set(quantised_inputs(bench).values()) == {max(own_scales)}
 
 
-def test_mending_removes_a_site_that_does_harm(tmp_path):
+def test_max_pooling_does_not_change_the_scale(tmp_path):
+    bench = Bench(tmp_path, convolutions("n = Sub(x, k) p = MaxPool<kernel_shape = [2, 2]>(n) y = Conv(p, v)", k=1.0))
+    bench.convert("int8")
+    scales = quantised_inputs(bench)
+    assert scales["p", 0] == scales["y", 0]
+
+
+def harmful_skip():
     """The skip is small values on a large offset, which is then taken away."""
     body = "a = Conv(x, u) b = Conv(a, v) c = Conv(b, w) o = Add(x, k) s = Add(c, o) y = Sub(s, k)"
-    bench = Bench(tmp_path, convolutions(body, k=900.0))
+    return convolutions(body, k=900.0)
+
+
+def test_mending_removes_a_site_that_does_harm(tmp_path):
+    bench = Bench(tmp_path, harmful_skip())
     bench.convert("int8")
     assert bench.error() > TOLERANCE["int8"]
     assert bench.mend("int8")["kept"] == ["c"]
