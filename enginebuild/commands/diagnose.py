@@ -12,7 +12,7 @@ from enginebuild.core.step import Name
 from enginebuild.core.task import Recipe, Task, ordered
 from enginebuild.errors import Error, UsageError
 from enginebuild.outputs import saved_files
-from enginebuild.plan import goals, kinds
+from enginebuild.plan import goals, kinds, widening
 from enginebuild.plan.engine import EngineTasks
 from enginebuild.plan.graph import Checked
 from enginebuild.store.result import Result
@@ -57,10 +57,11 @@ def _only_engine(session: Session) -> Name:
 
 def _shrink(session: Session, engine: EngineTasks, randomise: bool) -> Result[DiagnoseFacts]:
     def recipe(graph: Checked) -> Recipe[Result[DiagnoseFacts]]:
-        params: DiagnoseParams = {**engine.build_params(graph, graph.result), "randomise": randomise}
-        step = engine.build_step(kinds.DIAGNOSE, params, graph, graph.result)
+        model = yield from widening.for_builder(engine, graph.result)
+        params: DiagnoseParams = {**engine.build_params(graph, model), "randomise": randomise}
+        step = engine.build_step(kinds.DIAGNOSE, params, graph, model)
         step.cache = "never"
-        return step.result()
+        return (yield from step.result())
 
     task = Task(engine.named("diagnose"), (engine.graph.task,), recipe, blocked=engine.build_task.blocked)
     scheduler = session.scheduler()

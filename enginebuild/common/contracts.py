@@ -98,12 +98,14 @@ class AppliedRewrite(TypedDict):
 
 
 class GraphFacts(GraphSignature, total=False):
-    """The facts of a step that makes a graph. Only convert, mend and adapt report the two below."""
+    """The facts of a step that makes a graph. Only convert, mend and adapt report those below."""
 
     kept: list[str]
     """The nodes that were left in a higher precision."""
     share: float | None
     """The fraction of the weights that has the precision that was asked for."""
+    fp16_layers: bool
+    """Whether layers with quantised inputs are typed fp16. TensorRT-RTX must not build such a graph as it is."""
 
 
 class Bound(TypedDict, total=False):
@@ -300,6 +302,8 @@ class CalibrateFacts(TypedDict):
 class ConvertParams(TypedDict):
     precision: str
     convert: settings.ConvertSettings
+    fp16_layers: NotRequired[bool]
+    """Whether to type layers with quantised inputs fp16. Left out for the form that TensorRT-RTX needs."""
 
 
 class MendParams(ConvertParams):
@@ -328,6 +332,10 @@ class CompareParams(TypedDict):
 class CheckParams(CompareParams, total=False):
     on_calibration_data: bool
     """Whether the graph was calibrated on samples that it is checked on."""
+
+
+class WidenParams(TypedDict):
+    """The graph says all that there is to know."""
 
 
 class RefusedNodes(TypedDict):

@@ -118,10 +118,12 @@ class GraphSummary(TypedDict):
 
 
 class Details(GraphSummary):
-    """What the manifest says of an artifact, beyond which file it is. A graph lacks the keys that are NotRequired."""
+    """What the manifest says of an artifact, beyond which file it is. Most NotRequired keys are an engine's."""
 
     inputs: list[TensorInfo]
     outputs: Sequence[OutputInfo | TensorInfo]
+    fp16_layers: NotRequired[bool]
+    """Only a graph has it: its quantised layers are typed fp16, so TensorRT-RTX is given a widened copy."""
     profiles: NotRequired[dict[str, Profile]]
     builder: NotRequired[str]
     builder_version: NotRequired[str]

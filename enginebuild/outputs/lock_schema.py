@@ -173,6 +173,7 @@ class _Entry(_Strict):
 class _GraphEntry(_Entry):
     kind: Literal["onnx"]
     target: None
+    fp16_layers: bool = False
 
 
 class _EngineEntry(_Entry):

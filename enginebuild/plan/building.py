@@ -14,7 +14,7 @@ from enginebuild.common.precisions import UNCONVERTED
 from enginebuild.common.tuples import NamedTuple
 from enginebuild.core.task import Recipe
 from enginebuild.errors import StepError
-from enginebuild.plan import kinds, remending
+from enginebuild.plan import kinds, remending, widening
 from enginebuild.plan.graph import Checked
 from enginebuild.plan.remending import Candidate
 
@@ -45,7 +45,7 @@ class Built(NamedTuple):
     """The published graph, which all targets share."""
     candidate: Candidate
     summary: GraphSummary
-    """What the manifest says of the graph that the builder was given, which `mend` and `adapt` may have changed."""
+    """What the manifest says of the graph that the builder was given, which later steps may have changed."""
 
     @property
     def digest(self) -> str:
@@ -61,7 +61,7 @@ def build(engine: EngineTasks, graph: Checked) -> Recipe[Built]:
 
 def build_candidate(engine: EngineTasks, graph: Checked, candidate: Candidate) -> Recipe[Built]:
     """Raises StepError, with the parser's refusal, unless adapting helps."""
-    summary = candidate.summary.copy()
+    suited, summary = yield from widening.checked_for_builder(engine, graph, candidate)
 
     def step_for(model: GraphResult) -> Step[contracts.EngineFacts]:
         step = engine.build_step(kinds.ENGINE, engine.build_params(graph, model), graph, model)
@@ -75,7 +75,7 @@ def build_candidate(engine: EngineTasks, graph: Checked, candidate: Candidate) -
         summary["check"] = engine.graph.verdict(measured, graph.prepared, graph.reference)
         _add_adaptations(summary, adapted.facts, engine.precision)
 
-    result = yield from _until_taken(engine, candidate.result, candidate.attempt, step_for, check)
+    result = yield from _until_taken(engine, suited, candidate.attempt, step_for, check)
     return Built(result, graph, candidate, summary)
 
 

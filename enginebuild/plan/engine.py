@@ -89,6 +89,9 @@ class EngineTasks:
         if isinstance(builder, Builder) and builder.needs_gpu:
             reason = precisions.unsupported(self.precision, builder.gpus[0].sm)
             builder = NoBuilder(target, reason) if reason else builder
+        elif isinstance(builder, Builder) and not builder.capabilities:
+            reason = precisions.unportable(self.precision)
+            builder = NoBuilder(target, reason) if reason else builder
         self._builder = builder
         self.unavailable = builder if isinstance(builder, Unavailable) else None
         """Why this machine can't build it."""

@@ -103,6 +103,9 @@ PARSE = Kind("parse", revision=1, loads_tensorrt=True)
 MEND: Kind[contracts.MendParams, contracts.MendFacts]
 MEND = Kind("mend", revision=2, tools=_ONNX_TOOLS)
 
+WIDEN: Kind[contracts.WidenParams, contracts.GraphFacts]
+WIDEN = Kind("widen", revision=1, tools=_ONNX_TOOLS)
+
 ADAPT: Kind[contracts.AdaptParams, contracts.AdaptFacts]
 ADAPT = Kind("adapt", revision=2, tools=_ONNX_TOOLS)
 

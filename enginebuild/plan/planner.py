@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
+from enginebuild.common.builders import RTX
 from enginebuild.common.precisions import BEST
 from enginebuild.errors import Unavailable
 from enginebuild.plan import building
@@ -85,6 +86,9 @@ class Planner:
                 self._graphs[key] = best.graph_tasks(self._models[name.model], locked)
             else:
                 self._graphs[key] = GraphTasks(self._models[name.model], name.precision, locked)
+            builds = self._spec.models[name.model].builds
+            targets = [target for target, settings in builds.items() if name.precision in settings.precisions]
+            self._graphs[key].only_for_rtx = {self._spec.targets[target].builder for target in targets} == {RTX}
         return self._graphs[key]
 
     def engine(self, name: Name) -> EngineTasks:

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from tests.precision.bench import TOLERANCE
+from tests.precision.bench import TOLERANCE, mlp, rand
 from tests.precision.test_hazards import OVERFLOWS, hazard
 from tests.precision.test_mend import MEASURED, measured
 
@@ -27,9 +27,9 @@ MODELS = """
 """
 
 
-def verified(project, models):
+def verified(project, models, **rest):
     """Build and verify; returns the worst error on the GPU of each model and precision."""
-    project.spec(models)
+    project.spec(models, **rest)
     project.make("-k", "--require-verified")
     engines = [artifact for artifact in project.manifest.values() if artifact["kind"] == "engine"]
     errors = {(e["model"], e["precision"]): max(e["verification"]["errors"].values()) for e in engines}
@@ -70,6 +70,19 @@ def test_a_cnn(project):
     }
     for (_, precision), error in verified(project, {"resnet": resnet}).items():
         assert 0 < error < TOLERANCE[precision]
+
+
+@pytest.mark.parametrize("builder", ["auto", "tensorrt-rtx"])
+def test_sums_beyond_fp16_give_right_quantised_engines(project, builder):
+    """Under `auto` the published graph is fp16 throughout, and RTX must be given the widened copy."""
+    if builder != "auto" and not find_spec("tensorrt_rtx"):
+        pytest.skip("tensorrt-rtx is not installed")
+    project.write("model.onnx", mlp(width=1024))
+    np.savez(project / "x.npz", x=rand(32, 1024))
+    model = {"onnx": "model.onnx", "profiles": {"default": {"batch": [2, 16, 32]}}, "calibration": "x.npz"}
+    targets = {"here": {"builder": builder, "gpu": "local"}}
+    errors = verified(project, {"model": {**model, "precisions": ["int8", "fp8"]}}, targets=targets)
+    assert all(0 < error < TOLERANCE[precision] for (_, precision), error in errors.items())
 
 
 @pytest.mark.parametrize("name", [*OVERFLOWS, *MEASURED])

@@ -50,6 +50,12 @@ models:
   saved:
     huggingface: saved
     inputs: {x: {shape: [batch, 8]}}
+  widened:
+    onnx: model.onnx
+    calibration: samples.npz
+    convert: {placement: layers}
+    precisions: [fp8]
+    targets: [ada, hopper]
   texts:
     onnx: model.onnx
     preprocess: {hub: org/name}

@@ -123,6 +123,7 @@ def _fake_result(kind, model, step, store):
     if kind == "check" and model == "mended" and made_by != "mend":
         return [], {**measured, "errors": {"y": 0.9}}
     prepared = {"rewrites": [], "weights": 64, "adaptable": model == "refused", "quantised": False}
+    form = {"fp16_layers": True} if step.params.get("fp16_layers") else {}
     return {
         "fetch": ([step.params.get("name")], {"sha256": "d" * 64}),
         "data": ([], {}),
@@ -130,7 +131,8 @@ def _fake_result(kind, model, step, store):
         "prepare": (["model.onnx", *(["baseline.onnx"] if model == "edited" else [])], {**_SIGNATURE, **prepared}),
         "reference": (["00000.case"], {"inputs": "random", "against": "source", "cases": 1}),
         "calibrate": (["ranges.json"], {"tensors": 1, "smoothed": 0}),
-        "convert": (["model.onnx"], {**_SIGNATURE, "kept": [], "share": 1.0}),
+        "convert": (["model.onnx"], {**_SIGNATURE, "kept": [], "share": 1.0, **form}),
+        "widen": (["model.onnx"], _SIGNATURE),
         "parse": ([], {}),
         "mend": (["model.onnx"], {**_SIGNATURE, "kept": ["node"], "share": 0.9}),
         "check": ([], measured),
