@@ -47,7 +47,7 @@ ATTENTION_PRODUCT = """An input of one of attention's two products.
 modelopt means to leave masked attention alone, as we do. It looks for MatMul, Add, Softmax, MatMul, and misses it here,
 as PyTorch exports a guard against NaN after the Softmax.
 """
-MASKED_SCORES = """The scores that attention's mask is added to. This follows from the same miss."""
+MASKED_SCORES = """An input of the Add that applies attention's mask. This follows from the same miss."""
 TRANSFORMER_RESIDUAL = """An input of a residual Add that a LayerNormalization reads.
 
 modelopt quantises both inputs, by its rule for any elementwise node after a layer. The residual stream has a
@@ -57,8 +57,12 @@ where that lets a convolution write its result quantised.
 
 EXPECTED = {
     "resnet": {},
-    # The first skip input comes from the embeddings, which modelopt leaves in floats.
-    "bert": {ATTENTION_PRODUCT: 4 * BERT_LAYERS, MASKED_SCORES: BERT_LAYERS, TRANSFORMER_RESIDUAL: 4 * BERT_LAYERS - 1},
+    # modelopt quantises the mask too, in every layer but the first.
+    "bert": {
+        ATTENTION_PRODUCT: 4 * BERT_LAYERS,
+        MASKED_SCORES: 2 * BERT_LAYERS - 1,
+        TRANSFORMER_RESIDUAL: 4 * BERT_LAYERS,
+    },
 }
 """How many inputs modelopt quantises and we don't, for each reason."""
 
