@@ -28,6 +28,7 @@ COMMANDS = {
     "bench": "time engines on the GPU",
     "diagnose": "shrink a graph that TensorRT refuses",
     "lock": "pin artifacts and their inputs in engines.lock",
+    "diff": "say what changed between two lock files, and why",
     "pull": "fetch the pinned artifacts, building nothing",
     "init": "write a first spec",
     "validate": "check a spec, building nothing",

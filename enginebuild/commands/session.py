@@ -52,6 +52,7 @@ class Options(NamedTuple):
     """`--from`."""
     check: bool = True
     require_verified: bool = False
+    require_checked: bool = False
     skip_unavailable: bool = False
     remote: str | None = None
     read_only: bool = False
