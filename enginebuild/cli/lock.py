@@ -5,7 +5,7 @@ from pathlib import Path
 
 from enginebuild.cli import flags, specs, text
 from enginebuild.cli.answers import Answer
-from enginebuild.commands import lock
+from enginebuild.commands import lock, unchecked
 from enginebuild.commands.session import Options
 from enginebuild.common import words
 from enginebuild.errors import UsageError
@@ -14,6 +14,7 @@ from enginebuild.outputs import artifact, judge
 
 def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_build(parser)
+    parser.add_argument("--require-checked", action="store_true", help="fail if an artifact was never checked")
     flag = parser.add_mutually_exclusive_group().add_argument
     about = "fail if the lock no longer fits the spec and the inputs"
     flag("--check", dest="check_lock", action="store_true", help=about)  # `check` is the option of --no-check
@@ -39,6 +40,7 @@ def _write(args: argparse.Namespace, file: str | None, options: Options) -> Answ
     outcome = locked.outcome
     unlocked = [path for path in artifact.expected(session.spec) if path not in locked.lock.artifacts]
     document = {**outcome.to_json(), "unlocked": unlocked, "unpullable": locked.unpullable}
+    document["unchecked"] = artifact.never_checked(record["manifest"] for record in locked.lock.artifacts.values())
     if not outcome.ok:
         text.say("\n".join([*outcome.notes, f"enginebuild: a step failed, so {name} is as it was"]), error=True)
         return Answer(1, document)
@@ -52,10 +54,16 @@ def _write(args: argparse.Namespace, file: str | None, options: Options) -> Answ
 def _check(args: argparse.Namespace, file: str | None, options: Options) -> Answer:
     with flags.open_session(file, options) as session:
         stale = lock.check(session)
+        never_checked = lock.never_checked(session)
+    is_refused = bool(never_checked) and options.require_checked
     drift = {path: [cause.text for cause in causes] for path, causes in stale.items()}
-    document = {"version": 1, "ok": not stale, "drift": drift}
+    document = {"version": 1, "ok": not stale and not is_refused, "drift": drift, "unchecked": never_checked}
+    if never_checked:
+        prefix = "enginebuild" if is_refused else "warning"
+        text.say(f"{prefix}: {unchecked.complaint(never_checked, is_refused)}", error=True)
     if stale:
         text.say(judge.complaint(session.lock, stale), error=True)
+    if stale or is_refused:
         return Answer(1, document)
     text.say(f"{session.lock_path.name} fits the spec and the inputs", error=args.json)
     return Answer(0, document)

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from enginebuild.cli import flags, summary_table, text
-from enginebuild.commands.report import contents, html_page, markdown, saving
+from enginebuild.cli import diff_summary, flags, summary_table, text
+from enginebuild.commands.report import changes, contents, html_page, markdown, saving
 from enginebuild.commands.status import Standing
 from enginebuild.outputs import figures
 from enginebuild.outputs.artifact import median_ms
@@ -26,11 +26,13 @@ def run(args: argparse.Namespace) -> int:
     with flags.open_session(args.file, flags.options(args)._replace(dry_run=True)) as session:
         found = contents.gather(session)
         rows = [_row(standing) for standing in found.artifacts]
+        comparison = changes.since_last_lock(session, {standing.name for standing in found.artifacts})
+        summary = diff_summary.summarise(comparison) if comparison else None
         if is_markdown:
-            page = text.printable(markdown.render(found, rows))
+            page = text.printable(markdown.render(found, rows, summary))
             output = args.output or "-"
         else:
-            page = saving.with_checksum(text.printable(html_page.render(found, rows)))
+            page = saving.with_checksum(text.printable(html_page.render(found, rows, summary)))
             output = args.output or session.shown("report.html")
         if output in _STDOUT:
             print(page, end="")

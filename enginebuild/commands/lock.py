@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from enginebuild.commands import pull
+from enginebuild.commands import pull, unchecked
 from enginebuild.commands.make import Make, Outcome
 from enginebuild.commands.provenance import Provenances, fetched_source
 from enginebuild.common import urls, words
 from enginebuild.errors import Error, UsageError
-from enginebuild.outputs import file_sets, judge, merge
+from enginebuild.outputs import artifact, file_sets, judge, merge, previous_lock
 from enginebuild.outputs.file_sets import with_inputs
 from enginebuild.outputs.lock import Lock, blobs_of
 from enginebuild.plan.engine import EngineTasks
@@ -64,7 +64,8 @@ def _build_and_record(session: Session) -> Locked:
         _note_data_files(now, records)
         if stale := now.locked(list(records), judge.FROM_ONNX):
             raise Error(f"{lock.path.name} was not written, as this changed during the build:\n{judge.describe(stale)}")
-        lock.write(now.expected)
+        unchecked.warn_or_fail(session, [record["manifest"] for record in records.values()])
+        _write(session, now, lock)
     return Locked(outcome._replace(notes=[*outcome.notes, *_unpullable_notes(session, unpullable)]), lock, unpullable)
 
 
@@ -72,6 +73,12 @@ def check(session: Session) -> dict[str, list[judge.Cause]]:
     """Each artifact whose record does not hold, and why."""
     departed = sorted(session.existing_lock().artifacts.keys() - session.judge.expected.keys())
     return session.judge.locked([*pull.wanted(session), *departed], judge.CHECKING)
+
+
+def never_checked(session: Session) -> dict[str, str]:
+    """Those of the goals' locked artifacts that were never checked, each with why."""
+    locked = session.lock.artifacts
+    return artifact.never_checked(locked[path]["manifest"] for path in pull.wanted(session) if path in locked)
 
 
 def merge_files(session: Session, paths: list[Path]) -> Locked:
@@ -82,10 +89,20 @@ def merge_files(session: Session, paths: list[Path]) -> Locked:
     with session.folder.locked():
         now = session.judge_now()
         merged = merge.merge(now, others)
-        merged.write(now.expected)
+        unchecked.warn_or_fail(session, [record["manifest"] for record in merged.artifacts.values()])
+        _write(session, now, merged)
     stale = now.with_lock(merged).locked(list(merged.artifacts), judge.SERVING)
     notes = [f"still to be locked again, or merged:\n{judge.describe(stale)}"] if stale else []
     return Locked(Outcome([], [], notes), merged, [])
+
+
+def _write(session: Session, now: judge.Judge, lock: Lock) -> None:
+    """Needs the output folder's lock."""
+    replaced = lock.path.read_bytes() if lock.path.exists() else None
+    lock.values.update(now.checkout.spec_values(now.expected.values()))
+    lock.write(now.expected)
+    if replaced:
+        previous_lock.keep(session.folder.private, lock.path, replaced)
 
 
 def _record(make: Make, provenances: Provenances, output: Output) -> LockRecord:
@@ -106,6 +123,8 @@ def _record(make: Make, provenances: Provenances, output: Output) -> LockRecord:
         reference = checked.reference
         record["adaptable"] = checked.prepared.result.facts["adaptable"]
         record["reference"] = {"files": reference.files, "facts": reference.facts} if reference else None
+        if made.beside:
+            record["weights_size"] = make.session.folder.size_of(made.beside)
     elif isinstance(output, EngineTasks):
         result = make.scheduler.value(output.task).built.result
         record["step"] = next(_pinned_step(each) for each in provenances.steps_behind(output) if each.result is result)

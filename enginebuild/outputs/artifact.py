@@ -9,7 +9,7 @@ from enginebuild.core.step import Name
 from enginebuild.store.result import is_plain_name
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Iterable, Mapping
 
     from enginebuild.common.settings import TritonSettings
     from enginebuild.outputs.formats import ArtifactEntry, ArtifactKind, Details
@@ -91,6 +91,12 @@ def caveats(artifacts: Iterable[Artifact]) -> list[str]:
     return [f"{', '.join(dict.fromkeys(names))}: {sentence}" for (_, sentence), names in goals.items()]
 
 
+def never_checked(entries: Iterable[ArtifactEntry]) -> dict[str, str]:
+    """The paths of those that were compared with the source model neither on the CPU nor on a GPU, each with why."""
+    unchecked = (entry for entry in entries if entry["check"]["status"] != "passed" and not entry.get("verified"))
+    return {entry["path"]: entry["check"].get("reason", "no reason is recorded") for entry in unchecked}
+
+
 def median_ms(entry: ArtifactEntry) -> float | None:
     """Its latency at the opt of its first profile. None if that was not timed, even if another profile was."""
     by_profile = entry.get("verification", {}).get("latency") or {}
@@ -118,6 +124,21 @@ def folder_of(path: str) -> str:
     """The folder that has all the files of the artifact of `path`: its model's, or its Triton model's."""
     parts = path.split("/")
     return "/".join(parts[:3]) if parts[0] == "triton" and len(parts) > 3 else parts[0]
+
+
+def identity(path: str) -> str:
+    """What stays the same about an artifact from one release to the next. A Triton model's path has its version."""
+    return folder_of(path) if path.startswith("triton/") else path
+
+
+def triton_versions(files: Mapping[str, str]) -> dict[int, str]:
+    """The digests of the engines among a Triton model's files, by version."""
+    found = {}
+    for path, digest in files.items():
+        version, _, name = path.removeprefix(f"{folder_of(path)}/").partition("/")
+        if name == "model.plan" and version.isdecimal():
+            found[int(version)] = digest
+    return found
 
 
 def is_safe(path: str) -> bool:

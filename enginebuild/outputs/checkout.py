@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,8 +19,8 @@ from enginebuild.core import toolchain
 from enginebuild.core.discovery.observe import EITHER
 from enginebuild.errors import StepError
 from enginebuild.outputs import file_sets
+from enginebuild.outputs.spec_values import SpecValues, digest_of
 from enginebuild.spec import patterns, sizes
-from enginebuild.store import digests
 
 if TYPE_CHECKING:
     from enginebuild.common.contracts import TensorInfo
@@ -47,6 +48,17 @@ class Checkout:
 
     def spec_keys(self, name: Name) -> dict[str, str]:
         """A digest of each key that bears on an artifact. Unset keys are left out, so a new key disturbs no lock."""
+        return {key: self._digest(value) for key, value in self._keys(name).items()}
+
+    def spec_values(self, names: Iterable[Name]) -> SpecValues:
+        """The values behind the `spec_keys` of some artifacts."""
+        texts = {(key, json.dumps(value, sort_keys=True)) for name in names for key, value in self._keys(name).items()}
+        found = SpecValues()
+        for key, text in texts:
+            found.add(key, _public(text))
+        return found
+
+    def _keys(self, name: Name) -> dict[str, object]:
         model = self.spec.models[name.model]
         keys: dict[str, object] = {**model._asdict(), "inputs": list(model.inputs.items()), "fixed": model.fixed}
         keys["tolerance"] = model.tolerance.get(str(name.precision))
@@ -57,7 +69,7 @@ class Checkout:
             keys["profiles"] = list(settings.profiles.items())
             keys["tune"] = settings.tune if name.precision == BEST else None
             keys["triton"] = settings.triton if name.kind == "package" else None
-        return {key: self._digest(value) for key, value in sorted(keys.items()) if value and key not in _NO_BEARING}
+        return {key: value for key, value in sorted(keys.items()) if value and key not in _NO_BEARING}
 
     def checked_sizes(self, model: Model, inputs: list[TensorInfo], bounds: dict[str, list[int]]) -> str:
         """A digest of the sizes at which a graph with these inputs would now be exported and checked."""
@@ -148,7 +160,7 @@ class Checkout:
     def _digest(self, value: object) -> str:
         text = json.dumps(value, sort_keys=True)
         if text not in self._digests:
-            self._digests[text] = digests.of_json(with_tilde(urls.scrubbed(text), '"'))[:12]
+            self._digests[text] = digest_of(_public(text))
         return self._digests[text]
 
     @cached_property
@@ -164,6 +176,10 @@ class Checkout:
 def with_tilde(text: str, after: str) -> str:
     """`text` with `~/` for the home folder, wherever a path follows `after`. A lock file names no user."""
     return text.replace(after + _HOME, f"{after}~/") if _HOME != "/" else text
+
+
+def _public(json_text: str) -> str:
+    return with_tilde(urls.scrubbed(json_text), '"')
 
 
 def _named_files(model: Model) -> list[str]:

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
     from enginebuild.outputs.formats import ArtifactEntry, Check, Verification
 
+UNNAMED_ERROR = "error"
+"""In place of a metric, for an error of release 91e2b92, which did not record which kind it is."""
+
 _ERROR_NAMES = {
     bounds.L2: "L2 error",
     bounds.MISMATCH: "share that differs",
@@ -41,7 +44,7 @@ def describe(entry: ArtifactEntry) -> Wording:
     verification = entry.get("verification", {})
     on_gpu = "errors" in verification
     measured = verification if on_gpu else check
-    nearest_first = sorted(_figures(measured), key=_distance_from_bound)
+    nearest_first = sorted(stored(measured), key=_distance_from_bound)
     figures = [_word(figure) for figure in nearest_first] or _errors_of_earlier_release(measured)
     if not figures:
         return Wording("unchecked", [], "", on_gpu=False, ratio=None)
@@ -69,15 +72,16 @@ def describe_once(entries: Mapping[str, ArtifactEntry]) -> dict[str, Wording]:
     return wordings
 
 
-def _figures(measured: Check | Verification) -> list[bounds.Figure]:
+def stored(measured: Check | Verification) -> list[bounds.Figure]:
+    """Each figure with its bound. Release 91e2b92 stored none."""
     figures = []
     for output, by_metric in measured.get("metrics", {}).items():
-        for metric, stored in by_metric.items():
-            figure = bounds.Figure(output, metric, stored["value"], {})
-            if "min" in stored:
-                figure.bound["min"] = stored["min"]
-            if "max" in stored:
-                figure.bound["max"] = stored["max"]
+        for metric, each in by_metric.items():
+            figure = bounds.Figure(output, metric, each["value"], {})
+            if "min" in each:
+                figure.bound["min"] = each["min"]
+            if "max" in each:
+                figure.bound["max"] = each["max"]
             figures.append(figure)
     return figures
 
@@ -104,10 +108,16 @@ def _errors_of_earlier_release(measured: Check | Verification) -> list[str]:
     return [f"error of {name} {errors[name]:.3g} (bound unrecorded)" for name in names]
 
 
-def _word(figure: bounds.Figure) -> str:
+def name_of(figure: bounds.Figure) -> str:
+    """Such as `top1 of logits`."""
     name = _ERROR_NAMES.get(figure.metric, figure.metric)
-    if figure.output != name:  # a `compare` that returns one number
-        name = f"{name} of {figure.output}"
+    if figure.output == name:  # a `compare` that returns one number
+        return name
+    return f"{name} of {figure.output}"
+
+
+def _word(figure: bounds.Figure) -> str:
+    name = name_of(figure)
     unit = " dB" if figure.metric == "psnr" else ""
     return f"{name} {bounds.number(figure.value, figure.bound)}{unit} ({bounds.describe(figure.bound) or 'not judged'})"
 

@@ -97,6 +97,10 @@ class OutputFolder:
         found = {path: self._store.digests.of(f"{self.path}/{path}") for path in wanted}
         return {path: digest for path, digest in found.items() if digest != wanted[path]}
 
+    def size_of(self, paths: Collection[str]) -> int:
+        """The bytes of some published files."""
+        return sum((self.path / path).stat().st_size for path in paths)
+
     def is_listed(self, made: Artifact) -> bool:
         """Whether the manifest already vouches for just this artifact."""
         entry = self.entries.get(made.path)
@@ -199,7 +203,7 @@ class OutputFolder:
         if self.entries:
             return
         self._manifest.remove()
-        for name in ("journal.json", "records.json", "last.json", "partial", "lock"):
+        for name in ("journal.json", "records.json", "last.json", "previous", "partial", "lock"):
             files.remove(self.private / name)
         for folder in (self.private, self.path):
             with contextlib.suppress(OSError):

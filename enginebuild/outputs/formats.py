@@ -221,6 +221,8 @@ class LockRecord(Record):
     adaptable: NotRequired[bool]
     """For a graph, as is `reference`. `--from onnx` needs them."""
     reference: NotRequired[StoredResult | None]
+    weights_size: NotRequired[int]
+    """For a graph whose weights are in files beside it: their bytes. Releases up to 0744e52 did not write it."""
     step: NotRequired[PinnedStep]
     """For an engine."""
     choice: NotRequired[PinnedStep]

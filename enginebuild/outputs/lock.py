@@ -7,6 +7,7 @@ with different GPUs can be merged (see merge.py). It is checked in, so it is rea
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,6 +20,7 @@ from enginebuild.store.result import Result
 
 if TYPE_CHECKING:
     from enginebuild.outputs.formats import LockRecord, PinnedStep
+    from enginebuild.outputs.spec_values import SpecValues
     from enginebuild.store.database import Database
 
 Value = TypeVar("Value")
@@ -43,14 +45,24 @@ class Lock:
 
         A serving host lacks the file, and this is how it knows which records are behind.
         """
+        self._stored_values: dict[str, dict[str, Any]] = {}
+
+    @cached_property
+    def values(self) -> SpecValues:
+        """What the digests of the spec's keys stand for."""
+        from enginebuild.outputs.spec_values import SpecValues
+
+        return SpecValues(self._stored_values)
 
     @classmethod
     def read(cls, path: Path, cache: Database | None = None) -> Lock:
         """An empty lock if there is no file. `cache` remembers what was valid, as validating imports pydantic."""
+        return cls.parse(path.read_bytes(), path, cache) if path.exists() else cls(path)
+
+    @classmethod
+    def parse(cls, data: bytes, path: Path, cache: Database | None = None) -> Lock:
+        """As `read`, for a file's content."""
         lock = cls(path)
-        if not path.exists():
-            return lock
-        data = path.read_bytes()
         document = files.parse_json(data, path, FORMAT)
         mark = [__version__, digests.of_bytes(data)]
         if not cache or cache.get(f"lock/{path}") != mark:
@@ -65,6 +77,7 @@ class Lock:
         lock.pins = document["pins"]
         lock.artifacts = document["artifacts"]
         lock.latest = document.get("latest", {})
+        lock._stored_values = document.get("values", {})
         return lock
 
     def write(self, expected: Collection[str]) -> None:
@@ -81,6 +94,8 @@ class Lock:
         document: dict[str, object] = {"version": FORMAT, "pins": _sorted(self.pins)}
         if self.latest:
             document["latest"] = _sorted(self.latest)
+        if values := self.values.to_json(record["spec"] for record in self.artifacts.values()):
+            document["values"] = values
         document["artifacts"] = _sorted(self.artifacts)
         files.remove_partials(self.path)
         files.write(self.path, files.readable_json(document))

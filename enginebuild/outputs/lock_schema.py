@@ -3,7 +3,7 @@
 These classes mirror formats.py as far as our code looks into a record. Keys that they don't name are let through.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -92,6 +92,7 @@ class _Figures(_Strict):
 class _Check(_Figures):
     status: str
     errors: dict[str, float] = {}
+    reason: str = ""
 
 
 class _Latency(_Strict):
@@ -237,6 +238,7 @@ class _Record(_Strict):
     sizes: _Sizes = _Sizes(digest="", bounds={})
     replaces: str = ""
     adaptable: bool = False
+    weights_size: int = 0
     reference: _Reference | None = None
     step: _EngineStep | None = None
     choice: _ChoiceStep | None = None
@@ -265,6 +267,7 @@ class _Pin(_Strict):
 class _Lock(_Strict):
     pins: dict[str, _Pin]
     latest: dict[str, str] = {}
+    values: dict[str, dict[str, Any]] = {}
     artifacts: dict[str, _Record]
 
     @model_validator(mode="after")

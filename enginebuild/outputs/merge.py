@@ -37,6 +37,8 @@ def merge(judge: Judge, others: list[Lock]) -> Lock:
         for loser in candidates.values():
             outdated |= {(name, value) for name, value in with_inputs(loser).items() if newer.get(name, value) != value}
     _settle_inputs(judge, merged, files, outdated)
+    for each in files:
+        merged.values.update(each.values)
     return merged
 
 

@@ -3,6 +3,7 @@
 from html import escape
 
 from enginebuild.commands.report import colours, figures
+from enginebuild.commands.report.changes import CHANGE_COLUMNS, ChangeSummary
 from enginebuild.commands.report.contents import COLUMNS, FIGURE_COLUMNS, Contents, FigureRow, Row
 
 _STYLE = """
@@ -18,7 +19,7 @@ svg { max-width: 100%; height: auto; font-size: 12px } .plots { display: flex; f
 """
 
 
-def render(contents: Contents, rows: list[Row]) -> str:
+def render(contents: Contents, rows: list[Row], changes: ChangeSummary | None = None) -> str:
     body = "".join(_table_row(row) for row in rows)
     plots = "".join(f"<div><h3>{title}</h3>{plot}</div>" for title, plot in figures.plots(contents.artifacts).items())
     statuses = dict.fromkeys(node.status for node in contents.nodes)
@@ -30,6 +31,7 @@ def render(contents: Contents, rows: list[Row]) -> str:
 <h1>{escape(contents.title)}</h1>
 <h2>Artifacts</h2><table class="artifacts">{_header(COLUMNS)}{body}</table>
 {_failures(contents.failures)}
+{_changes(changes) if changes else ""}
 {_caveats(contents.caveats)}
 {_accuracy(contents.figures)}
 <h2>Engines by precision and target</h2><div class="plots">{plots}</div>
@@ -47,6 +49,17 @@ def _table_row(row: Row) -> str:
     cells = [escape(row.path), _tag(row.status)]
     cells += [escape(cell) for cell in (row.size, row.accuracy, row.latency, row.note)]
     return "<tr>" + "".join(f"<td>{cell}" for cell in cells)
+
+
+def _changes(changes: ChangeSummary) -> str:
+    parts = [f"<h2>Change from the last lock</h2><p>{escape(changes.headline)}.</p>"]
+    if changes.alerts:
+        parts.append("<ul>" + "".join(f"<li><strong>{escape(alert)}</strong>" for alert in changes.alerts) + "</ul>")
+    if changes.rows:
+        rows = ("".join(f"<td>{'<br>'.join(map(escape, cell))}" for cell in row.cells) for row in changes.rows)
+        parts.append(f"<table>{_header(CHANGE_COLUMNS)}{''.join(f'<tr>{row}' for row in rows)}</table>")
+    parts += [f"<p>Note: {escape(note)}.</p>" for note in changes.notes]
+    return "".join(parts)
 
 
 def _caveats(caveats: list[str]) -> str:

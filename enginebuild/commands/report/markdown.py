@@ -1,18 +1,24 @@
-"""The report as Markdown, for a CI summary."""
+"""The report as Markdown, for a CI summary; and `diff`'s comment for a pull request."""
 
 import re
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from enginebuild.commands.report.changes import CHANGE_COLUMNS, ChangeSummary
 from enginebuild.commands.report.contents import COLUMNS, FIGURE_COLUMNS, Contents, Row
 
+_LONGEST_COMMENT = 60_000
+"""GitHub refuses a comment of more than 65,536 characters."""
 
-def render(contents: Contents, rows: list[Row]) -> str:
+
+def render(contents: Contents, rows: list[Row], changes: ChangeSummary | None = None) -> str:
     lines = [f"## {_literal(contents.title)}", "", *_table(COLUMNS, rows)]
     if contents.runs:
         slowest = max(contents.runs, key=lambda run: run.seconds)
         count = f"The last build ran {len(contents.runs)} steps."
         lines += ["", f"{count} The slowest, `{slowest.id}`, took {slowest.seconds:.1f} s."]
+    if changes:
+        lines += ["", "### Change from the last lock", "", f"{_literal(changes.headline)}.", *_changes(changes)]
     if contents.caveats:
         lines += ["", "### Caveats", "", *(f"- {_literal(caveat)}" for caveat in contents.caveats)]
     if contents.figures:
@@ -20,6 +26,28 @@ def render(contents: Contents, rows: list[Row]) -> str:
     for step_id, error in contents.failures.items():
         lines += ["", f"### `{step_id}` failed", "", _code_block(error)]
     return "\n".join(lines) + "\n"
+
+
+def comment(changes: ChangeSummary) -> str:
+    """For a pull request. What matters most comes first, and what does not fit is cut from the end."""
+    whole = "\n".join([f"### {_literal(changes.headline)}", *_changes(changes)])
+    if len(whole) <= _LONGEST_COMMENT:
+        return whole
+    start = whole[:_LONGEST_COMMENT].rpartition("\n")[0]
+    return f"{start}\n\nThe rest does not fit in a comment: `enginebuild diff` prints all."
+
+
+def _changes(changes: ChangeSummary) -> list[str]:
+    lines = []
+    for title, sentences in (("Past the limits", changes.breaches), ("Look at these", changes.alerts)):
+        if sentences:
+            lines += ["", f"> **{title}**", ">", *(f"> - {_literal(each)}" for each in sentences)]
+    if changes.rows:
+        lines += ["", *_table(CHANGE_COLUMNS, [])]
+        lines += [_table_row("<br>".join(map(_literal, cell)) for cell in row.cells) for row in changes.rows]
+    if changes.notes:
+        lines += ["", *(f"- Note: {_literal(note)}" for note in changes.notes)]
+    return lines
 
 
 def _table(columns: list[str], rows: Sequence[Sequence[str]]) -> list[str]:
@@ -43,4 +71,5 @@ def _code_block(text: str) -> str:
 def _literal(text: str) -> str:
     """`text` on one line, with nothing that Markdown or HTML would take for markup."""
     one_line = " ".join(text.split())
-    return re.sub(r"([\\`*_\[\]|~!#])", r"\\\1", escape(one_line, quote=False))
+    escaped = escape(one_line, quote=False).replace(" -&gt; ", " -> ")
+    return re.sub(r"([\\`*_\[\]|~!#])", r"\\\1", escaped)
