@@ -15,6 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_json(parser)
     parser.add_argument("--onnx", action="store_true", help="the ONNX files too")
     parser.add_argument("--require-verified", action="store_true", help="refuse engines that were never run on a GPU")
+    parser.add_argument("--require-checked", action="store_true", help="refuse artifacts that were never checked")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from enginebuild.commands import unchecked
 from enginebuild.commands.make import Outcome
 from enginebuild.commands.publish import left_notes, protected_inputs
 from enginebuild.common import urls
@@ -53,6 +54,7 @@ def _restore(session: Session, paths: list[str], standard: judge.Standard) -> Ou
     unverified = [made.path for made in artifacts if made.details.get("verified") is False]
     if session.options.require_verified and unverified:
         raise Error(f"{unverified[0]} was never run on a GPU, and --require-verified was given")
+    unchecked.warn_or_fail(session, [session.lock.artifacts[path]["manifest"] for path in paths])
     reports = [_report(session, made) for made in artifacts]
     departed = folder.departed(session.judge.expected)
     if session.options.dry_run:
