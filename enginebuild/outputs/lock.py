@@ -68,7 +68,7 @@ class Lock:
         if not cache or cache.get(f"lock/{path}") != mark:
             from enginebuild.outputs import lock_schema
 
-            if damage := lock_schema.damage(document):
+            if damage := lock_schema.why_unparsed(data) if document is None else lock_schema.damage(document):
                 fix = "after a merge conflict, take either side; or remove it, and run `enginebuild lock`"
                 raise UsageError(f"{path} is damaged or not a lock file ({damage}): {fix}")
             if cache:

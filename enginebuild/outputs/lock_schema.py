@@ -3,6 +3,7 @@
 These classes mirror formats.py as far as our code looks into a record. Keys that they don't name are let through.
 """
 
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -15,10 +16,17 @@ from enginebuild.outputs import artifact
 from enginebuild.store.result import is_plain_name
 
 
+def why_unparsed(data: bytes) -> str:
+    """What is wrong with a file that is not JSON with a version."""
+    try:
+        json.loads(data)
+    except (ValueError, RecursionError) as error:
+        return f"it is not JSON: {error}" if data.strip() else "it is empty"
+    return "it is not JSON with a version"
+
+
 def damage(document: object) -> str | None:
     """The first thing that is wrong with a lock file's JSON, or None."""
-    if document is None:
-        return "it is not JSON with a version"
     try:
         _Lock.model_validate(document)
     except ValidationError as invalid:
