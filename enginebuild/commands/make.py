@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from enginebuild.commands.publish import Publisher
 from enginebuild.common import urls, words
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from enginebuild.core.step import Name
     from enginebuild.outputs.artifact import Artifact
     from enginebuild.plan.planner import Output
+    from enginebuild.store.remotes.remote import Remote
+    from enginebuild.store.result import Result
 
 LAST_BUILD = "last.json"
 """In the output folder's private one: the steps of the last build that ran any, for the report."""
@@ -181,11 +183,21 @@ class Make:
         store = self.session.store
         if not store.remote:
             return
-        from enginebuild.store import sharing, timing_sharing
+        from enginebuild.store import timing_sharing
 
-        made = [(each.keyed.key, each.result) for each in self.scheduler.taken.values() if not each.keyed.step.given]
-        sharing.push_results(store, store.remote, made)
+        if not self.results():
+            return  # it has only read, so it does not create a folder whose name was mistyped
+        self.upload_results(store.remote)
         timing_sharing.push_timing(store, store.remote)
+
+    def results(self) -> list[tuple[str, Result[Any]]]:
+        """Each step's key and result, but for those that came from the lock file."""
+        return [(each.keyed.key, each.result) for each in self.scheduler.taken.values() if not each.keyed.step.given]
+
+    def upload_results(self, remote: Remote) -> None:
+        from enginebuild.store import sharing
+
+        sharing.push_results(self.session.store, remote, self.results())
 
 
 def _refuse_artifacts_as_sources(session: Session) -> None:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from enginebuild.core.step import Name
     from enginebuild.core.toolchain import Python
     from enginebuild.outputs.checkout import Checkout
-    from enginebuild.outputs.formats import GpuMiss, LockRecord
+    from enginebuild.outputs.formats import ArtifactEntry, GpuMiss, LockRecord
     from enginebuild.outputs.judge import Judge
     from enginebuild.plan.tools import InstalledTools
 
@@ -60,6 +60,10 @@ class Options(NamedTuple):
     ray: str | None = None
     update: bool = False
     """Resolve hub revisions and URLs again, and ignore the lock file."""
+    locking: bool = False
+    """Whether the build is to be recorded in the lock file."""
+    upload_all: bool = False
+    """Whether `lock` uploads every step's result, as `make` does."""
 
 
 class Session:
@@ -126,14 +130,16 @@ class Session:
         named = self.spec.remote
         return named if not named or urls.is_url(named) else str(self.spec.root / named)
 
-    def connect(self) -> None:
-        """Give the store its remote, if one is set."""
+    def connect(self, only_reads: bool = False) -> None:
+        """Give the store its remote, if one is set. A command that `only_reads` has no use for a missing folder."""
         url = self.remote_url
         if url and not self.store.remote:
             from enginebuild.store.remotes.remote import Remote
 
             read_only = self.options.read_only or os.environ.get("ENGINEBUILD_REMOTE_READ_ONLY", "0") not in ("", "0")
-            self.store.remote = Remote(url, read_only, self.listener.warn, self.listener.transfer)
+            self.store.remote = Remote(url, read_only or only_reads, self.listener.warn, self.listener.transfer)
+            if only_reads:
+                self.store.remote.require_folder()
 
     def join_cluster(self) -> None:
         """Under `--ray`, send the steps of TensorRT to that cluster."""
@@ -205,6 +211,23 @@ class Session:
         entries = [*self.folder.entries.values(), *(record["manifest"] for record in self.lock.artifacts.values())]
         known = (entry["size"] for entry in entries if entry["sha256"] == digest)
         return next(known, None) or self.store.need(digest).stat().st_size
+
+    def triton_entries(self, path: str) -> list[ArtifactEntry]:
+        """The former entries of the Triton model at `path`, whatever their version. The lock file's comes first.
+
+        A version that was only built here does not take the place of a locked one in the next lock file, nor beside
+        the version that is locked.
+        """
+        from enginebuild.outputs.artifact import folder_of
+
+        records = self.lock.artifacts.items()
+        locked = [record["manifest"] for each, record in records if folder_of(each) == folder_of(path)]
+        if locked and (self.options.locking or path in self.lock.artifacts):
+            return locked
+        return [*locked, *(entry for each, entry in self.folder.entries.items() if folder_of(each) == folder_of(path))]
+
+    def has_file(self, digest: str) -> bool:
+        return self.store.has(digest)
 
     def shown(self, path: str) -> str:
         """A path in the output folder, as the user would type it."""

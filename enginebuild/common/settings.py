@@ -149,10 +149,11 @@ class BuilderOptions(TypedDict, total=False):
 
 
 class TritonSettings(TypedDict):
-    """`triton`. Unlike the other sections, it always has every key."""
+    """`triton`. Unlike the other sections, it always has every key but `keep`."""
 
     name: str
     version: int
+    keep: NotRequired[int]
     precision: str
     config: dict[str, Any]
 

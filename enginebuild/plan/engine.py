@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from enginebuild.common.shapes import Profile
     from enginebuild.core.journal import JournalEntry
     from enginebuild.core.toolchain import Python
-    from enginebuild.outputs.formats import Chosen, Details, GpuMiss
+    from enginebuild.outputs.formats import ArtifactEntry, Chosen, Details, GpuMiss
     from enginebuild.plan.building import Built
     from enginebuild.plan.graph import GraphResult
     from enginebuild.plan.kinds import Facts, Kind, Params
@@ -58,6 +58,12 @@ class History(Protocol):
 
     def size_of(self, digest: str) -> int:
         """The bytes of a file that a step has made. Raises Lost."""
+
+    def triton_entries(self, path: str) -> list[ArtifactEntry]:
+        """The former entries of the Triton model at `path`, whatever their version."""
+
+    def has_file(self, digest: str) -> bool:
+        """Whether the file with a digest is in the output folder, the cache or the remote."""
 
 
 class EngineTasks:

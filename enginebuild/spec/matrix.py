@@ -173,6 +173,8 @@ def _triton(layers: Layers, model_name: str, precisions: list[str]) -> TritonSet
     if layers["triton"] is None:
         return None
     triton: TritonSettings = layers["triton"].model_dump(mode="json")
+    if triton["keep"] == 1:  # so that the key's digest is what earlier releases locked
+        del triton["keep"]
     if not triton["name"]:
         triton["name"] = model_name
     if not triton["precision"] and len(precisions) == 1:

@@ -85,6 +85,8 @@ class _Triton(Section):
     """Its name there. The default is the model's."""
     version: Annotated[int, Field(ge=0)] = 1
     """Its version folder."""
+    keep: Annotated[int, Field(ge=1)] = 1
+    """How many versions to hold side by side, this one included. Triton serves them all."""
     precision: PrecisionName | None = None
     """Which engine to serve. Needed where there are several."""
     config: dict[str, AnyJson] = {}
