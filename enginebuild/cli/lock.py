@@ -15,6 +15,8 @@ from enginebuild.outputs import artifact, judge
 def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_build(parser)
     parser.add_argument("--require-checked", action="store_true", help="fail if an artifact was never checked")
+    about = "upload every step's result, and not only what `pull` and `--from onnx` need"
+    parser.add_argument("--upload-all", action="store_true", help=about)
     flag = parser.add_mutually_exclusive_group().add_argument
     about = "fail if the lock no longer fits the spec and the inputs"
     flag("--check", dest="check_lock", action="store_true", help=about)  # `check` is the option of --no-check
@@ -25,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.merge and len(args.files) > 1:
         raise UsageError("--merge joins the lock files of one spec, and -f names several: run it once for each")
-    options = flags.options(args)
+    options = flags.options(args)._replace(locking=True)
     if not options.goals and not options.targets:  # each runner locks what it can build
         options = options._replace(skip_unavailable=True)
     if args.check_lock:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from enginebuild.core.scheduler import Taken
     from enginebuild.outputs.formats import LockRecord, PinnedStep
     from enginebuild.plan.planner import Output
+    from enginebuild.store.remotes.remote import Remote
 
 
 class Locked(NamedTuple):
@@ -34,6 +35,24 @@ class Locked(NamedTuple):
     """The locked artifacts that the remote has no sound copy of."""
 
 
+class _MakeForLock(Make):
+    """A build that uploads only the files that `pull` and `--from onnx` need, and the results that need no others."""
+
+    def upload_results(self, remote: Remote) -> None:
+        from enginebuild.store import sharing
+
+        needed: set[str] = set()
+        for output in self.outputs:
+            if not self.scheduler.is_done(output.task) or (isinstance(output, GraphTasks) and output.locked):
+                continue
+            needed.update(output.artifact(self.scheduler.value(output.task)).files.values())
+            if isinstance(output, GraphTasks) and (reference := self.scheduler.value(output.task).reference):
+                needed.update(reference.files.values())
+        sharing.upload_all(self.session.store, remote, needed)
+        complete = [(key, result) for key, result in self.results() if needed.issuperset(result.files.values())]
+        sharing.push_results(self.session.store, remote, complete)
+
+
 def update(session: Session) -> Locked:
     """Build the goals and record them. Other artifacts keep their records while they are in the spec."""
     try:
@@ -43,7 +62,7 @@ def update(session: Session) -> Locked:
 
 
 def _build_and_record(session: Session) -> Locked:
-    make = Make(session)
+    make = Make(session) if session.options.upload_all else _MakeForLock(session)
     outcome = make.run()
     if not outcome.ok:
         return Locked(outcome, session.lock, [])
@@ -170,7 +189,7 @@ def _with_earlier_verification(record: LockRecord, earlier: LockRecord | None, i
 
 
 def _secure_remote(session: Session, new: dict[str, LockRecord], pins: dict[str, PinnedStep]) -> list[str]:
-    """See that the remote has a sound copy of all that the lock file will name. Returns the artifacts that it lacks.
+    """See that the remote has a sound copy of all that the artifacts need. Returns those that it lacks.
 
     Raises Error if it lacks a new one that it should have taken, or Lost if building that again may help.
     """
@@ -182,7 +201,8 @@ def _secure_remote(session: Session, new: dict[str, LockRecord], pins: dict[str,
     kept = {path: record for path, record in session.lock.artifacts.items() if path in session.judge.expected}
     blobs = {path: blobs_of(record) for path, record in (kept | new).items()}
     pinned = {digest for pin in pins.values() for digest in pin["files"].values()}
-    lacking = sharing.secure(session.store, remote, pinned.union(*blobs.values()))
+    needed = set[str]().union(*blobs.values(), pinned if session.options.upload_all else ())
+    lacking = sharing.secure(session.store, remote, needed, also_pinned=pinned)
     unpullable = sorted(path for path in blobs if not lacking.isdisjoint(blobs[path]))
     new_unpullable = [path for path in unpullable if path in new]
     if not remote.read_only and (remote.trouble or new_unpullable):

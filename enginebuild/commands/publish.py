@@ -252,7 +252,7 @@ class Publisher:
         session = self._session
         changes = {}
         for path in self._folder.departed(self._expected):
-            changes[path] = [f"{session.shown(path)} has left the spec, and is to be removed"]
+            changes[path] = [departure(session, path)]
         if session.options.skip_unavailable and not session.options.until:
             chosen = {name.goal for name in goals.select(session.spec, session.options.goals, session.options.targets)}
             chosen |= {goal.rpartition(":")[0] for goal in chosen}
@@ -286,11 +286,23 @@ def protected_inputs(session: Session, judge: Judge, departed: list[str], new: I
     return found
 
 
+def departure(session: Session, path: str) -> str:
+    """For a dry run: what is to become of an artifact that has left the spec."""
+    entry = session.folder.entries[path]
+    model = session.spec.models.get(entry["model"])
+    settings = model.builds.get(str(entry["target"])) if model and entry["kind"] == "triton" else None
+    if settings and settings.triton and "keep" in settings.triton:
+        return f"{session.shown(path)} is no longer the current version"
+    return f"{session.shown(path)} has left the spec, and is to be removed"
+
+
 def left_notes(session: Session, left: Left, departed: Collection[str]) -> list[str]:
     """What became of the artifacts that left the spec, and of files that had been edited."""
-    kept = {*left.edited, *left.inputs}
+    listed = {path for entry in session.folder.entries.values() for path in entry["beside"]}
+    kept = {*left.edited, *left.inputs, *listed}
     return [
         *(f"removed {session.shown(path)}, which has left the spec" for path in departed if path not in kept),
+        *(f"kept {session.shown(path)} as an earlier version" for path in departed if path in listed),
         *(f"left {session.shown(path)}, as it was edited" for path in left.edited),
         *(f"left {session.shown(path)}, as it is an input" for path in left.inputs),
         *(

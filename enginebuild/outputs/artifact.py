@@ -29,7 +29,7 @@ class Artifact(NamedTuple):
     name: Name
     sha256: str
     beside: dict[str, str]
-    """The other paths, with their digests: weights, a runtime cache, config.pbtxt."""
+    """The other paths, with their digests: weights, a runtime cache, config.pbtxt, earlier Triton versions."""
     details: Details
 
     @classmethod
@@ -116,8 +116,13 @@ def triton_folder(target: str, settings: TritonSettings) -> str:
     return f"triton/{target}/{settings['name']}"
 
 
-def triton_path(target: str, settings: TritonSettings) -> str:
-    return f"{triton_folder(target, settings)}/{settings['version']}/model.plan"
+def triton_path(target: str, settings: TritonSettings, version: int | None = None) -> str:
+    """Of the current version, unless another is given."""
+    return f"{triton_folder(target, settings)}/{settings['version'] if version is None else version}/model.plan"
+
+
+def is_engine_file(path: str) -> bool:
+    return path.endswith((".engine", "/model.plan"))
 
 
 def folder_of(path: str) -> str:

@@ -49,6 +49,8 @@ class Change(NamedTuple):
     """The files that the spec's models read, from the spec's folder. None of them is touched."""
     durable: bool = False
     """Whether the files must outlast a power cut. Those of `make` need not, as the next `make` checks them."""
+    single_copy: bool = False
+    """For a serving host: whether the names of one engine share a file, and the cache gives up what is placed."""
 
 
 class Left(NamedTuple):
@@ -95,6 +97,8 @@ class OutputFolder:
     def misplaced(self, wanted: Mapping[str, str]) -> dict[str, str | None]:
         """Those of the `wanted` paths that lack their digest, each with the digest that it has, if it is there."""
         found = {path: self._store.digests.of(f"{self.path}/{path}") for path in wanted}
+        # Of an engine's several names, the store's spare must be one that is still there.
+        self._store.spares |= {wanted[path]: f"{self.path}/{path}" for path in wanted if found[path] == wanted[path]}
         return {path: digest for path, digest in found.items() if digest != wanted[path]}
 
     def size_of(self, paths: Collection[str]) -> int:
@@ -174,7 +178,10 @@ class OutputFolder:
         replaced = [made for made in change.artifacts if not misplaced.keys().isdisjoint(made.files)]
         with contextlib.closing(placing.Placer(self.path, self.private, self._store, change.durable)) as placer:
             try:
-                placer.stage(folders)
+                placer.stage(folders, placing.twins(wanted, misplaced) if change.single_copy else {})
+                self._return_to_cache(
+                    {path: listed[path] for path in (*misplaced, *removals) if path in listed}, wanted
+                )
                 for path, digest in misplaced.items():
                     if digest and digest != listed.get(path) and not self._was_made_by_us(digest):
                         left.edited_copies[path] = self._keep_copy(path, digest)
@@ -188,6 +195,10 @@ class OutputFolder:
                     self._list(change)
             except OSError as error:
                 raise placing.cannot_write(Path(error.filename or self.path), error) from None
+        if change.single_copy:
+            from enginebuild.store import upkeep
+
+            upkeep.hand_over(self._store, set(wanted.values()))
         return left
 
     def mark_outdated(self, paths: Collection[str]) -> None:
@@ -208,6 +219,14 @@ class OutputFolder:
         for folder in (self.private, self.path):
             with contextlib.suppress(OSError):
                 folder.rmdir()
+
+    def _return_to_cache(self, going: dict[str, str], wanted: dict[str, str]) -> None:
+        """A pulled file may be the only copy here. So the cache gets it back, and a rollback needs no download."""
+        staying = {*wanted.values(), *(digest for path, digest in self._listed_files().items() if path not in going)}
+        for path, digest in going.items():
+            if digest not in staying and self._store.was_handed_over(digest):
+                with contextlib.suppress(OSError):  # a full cache must not stop a release
+                    self._store.take_back(digest, self.path / path)
 
     def _announce(self, replaced: list[Artifact], departed: Collection[str]) -> None:
         """Before any file changes, list what will as out of date, in case this process is killed."""
@@ -302,7 +321,11 @@ class OutputFolder:
 
     def _was_made_by_us(self, digest: str | None) -> bool:
         """Whether some step made this content. It shows that a file is ours although the manifest has been lost."""
-        return digest is not None and (self._store.has_locally(digest) or digest in self._journal.digests())
+        if digest is None:
+            return False
+        return (
+            self._store.has_locally(digest) or self._store.was_handed_over(digest) or digest in self._journal.digests()
+        )
 
     def _listed_files(self) -> dict[str, str]:
         return {path: digest for entry in self.entries.values() for path, digest in files_of(entry).items()}

@@ -6,6 +6,10 @@ to the files that stay, and exchanged with the old folder in one system call.
 
 A rename can't cross file systems, and a part of the output folder may be a volume of its own. So files are staged on
 the file system that they are going to.
+
+On a serving host, an engine and its Triton model are one file. A reflink is best, as an edit reaches only one name.
+Else it is a hard link, which is read-only. Whoever writes to it all the same changes every name. So the digest of a
+linked file is never taken on trust, and no output is ever linked to the cache, from which it is restored.
 """
 
 import contextlib
@@ -14,11 +18,12 @@ import os
 import shutil
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from enginebuild.errors import Error
+from enginebuild.outputs import artifact
 from enginebuild.store import digests, files, stamps, threads
 from enginebuild.store.local import Lost, Store
 
@@ -45,16 +50,24 @@ class Placer:
         """Whether files must be on the disk before they are in place. If not, a power cut may leave one short."""
         self._staging_folders: set[Path] = set()
         self._staged: dict[str, Path] = {}
+        self._linked: set[str] = set()
+        """The paths whose file has another name."""
 
     def close(self) -> None:
         for folder in self._staging_folders:
             files.remove(folder)
 
-    def stage(self, changes: list[FolderChange]) -> None:
-        """Copy all the new files out of the store. This is the slow part, and no reader sees it."""
+    def stage(self, changes: list[FolderChange], twins: Mapping[str, str]) -> None:
+        """Copy all the new files out of the store. This is the slow part, and no reader sees it.
+
+        `twins` has the paths that are to share the file of another path.
+        """
         wanted = {path: digest for change in changes for path, digest in change.writes.items()}
         self._staged = {path: self._new_name((self._output / path).parent) for path in wanted}
-        threads.each(lambda path: self._copy(wanted[path], path), list(wanted))
+        threads.each(lambda path: self._copy(wanted[path], path), [path for path in wanted if path not in twins])
+        for path, twin in twins.items():
+            if not self._share(path, twin, wanted[path]):
+                self._copy(wanted[path], path)
 
     def apply(self, change: FolderChange, known: dict[str, str]) -> None:
         """Put one folder's staged files in place. `known` has the digests of our other files, which stay."""
@@ -65,21 +78,45 @@ class Placer:
         blob = self._store.need(digest)
         try:
             files.copy(blob, self._staged[path])
-            if self._durable:
-                with self._staged[path].open("rb+") as file:
-                    os.fsync(file.fileno())
+            self._flush(path)
         except OSError as error:
             if not blob.exists():
                 raise Lost(f"the cache's file {digest[:12]} was removed") from None
             raise cannot_write(self._output / path, error) from None
+
+    def _share(self, path: str, twin: str, digest: str) -> bool:
+        """Stage `path` as the file of `twin`, which is staged or in place. Returns False where that can't be done."""
+        source = self._staged.get(twin, self._output / twin)
+        staged = self._staged[path]
+        if source.is_symlink():  # the user made it, and it leads to a file that is not ours
+            return False
+        if files.reflink(source, staged):
+            self._flush(path)
+        elif files.link_read_only(source, staged):
+            self._linked |= {path, twin}
+        else:
+            return False
+        if twin not in self._staged and digests.of_file(staged) != digest:  # it has just been edited
+            staged.unlink()
+            return False
+        return True
+
+    def _flush(self, path: str) -> None:
+        if self._durable:
+            with self._staged[path].open("rb+") as file:
+                os.fsync(file.fileno())
 
     def _one_by_one(self, change: FolderChange) -> None:
         """Without an exchange, a main file goes first and comes back last, so it is never beside the wrong files."""
         for path in change.main_files & {*change.writes, *change.removals}:
             files.remove(self._output / path)
         for path in sorted(change.writes, key=lambda path: path in change.main_files):
-            (self._output / path).parent.mkdir(parents=True, exist_ok=True)
-            self._store.digests.install(self._staged[path], self._output / path, change.writes[path], files.swap_in)
+            place = self._output / path
+            place.parent.mkdir(parents=True, exist_ok=True)
+            if path in self._linked:
+                files.swap_in(self._staged[path], place)
+            else:
+                self._store.digests.install(self._staged[path], place, change.writes[path], files.swap_in)
         for path in change.removals:
             files.remove(self._output / path)
             _remove_empty_parents(self._output / path, self._output)
@@ -106,7 +143,7 @@ class Placer:
             for path in change.writes:
                 (new / inside[path]).parent.mkdir(parents=True, exist_ok=True)
                 os.link(self._staged[path], new / inside[path])
-                before[path] = stamps.backdated(new / inside[path])
+                before[path] = None if path in self._linked else stamps.backdated(new / inside[path])
             folder.parent.mkdir(parents=True, exist_ok=True)
             old = self._switch(new, folder, may_go=not is_link)
         except OSError:
@@ -153,6 +190,20 @@ class Placer:
             staging.mkdir()
             self._staging_folders.add(staging)
         return staging / os.urandom(6).hex()
+
+
+def twins(wanted: Mapping[str, str], to_write: Collection[str]) -> dict[str, str]:
+    """Each engine to be written that can share another path's file, with that path. One that is in place is preferred.
+
+    Equal files of other kinds stay apart: people do edit one target's config.pbtxt.
+    """
+    first: dict[str, str] = {}
+    found = {}
+    for path in sorted(filter(artifact.is_engine_file, wanted), key=lambda path: path in to_write):
+        twin = first.setdefault(wanted[path], path)
+        if twin != path and path in to_write:
+            found[path] = twin
+    return found
 
 
 def cannot_write(path: Path, error: OSError) -> Error:

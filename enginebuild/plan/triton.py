@@ -23,6 +23,9 @@ class Packaged(NamedTuple):
     engine: Verified
     config: str
     """The digest of config.pbtxt."""
+    earlier: dict[int, str]
+    """The digest of each earlier version that is kept."""
+    warnings: list[str]
 
 
 class TritonTasks:
@@ -33,11 +36,13 @@ class TritonTasks:
         self.settings = settings
         self.name = engine.named("package")
         self.path = triton_path(engine.target, settings)
-        self.task = Task(self.name, (engine.task,), self._package)
+        self.task = Task(self.name, (engine.task,), self._package, warnings=lambda packaged: packaged.warnings)
 
     def artifact(self, packaged: Packaged) -> Artifact:
         engine = self.engine.artifact(packaged.engine)
         beside = {f"{triton_folder(self.engine.target, self.settings)}/{TRITON_CONFIG}": packaged.config}
+        for version, digest in sorted(packaged.earlier.items()):
+            beside[triton_path(self.engine.target, self.settings, version)] = digest
         return Artifact(self.path, "triton", self.name, engine.sha256, beside, engine.details)
 
     def _package(self, verified: Verified) -> Recipe[Packaged]:
@@ -46,7 +51,7 @@ class TritonTasks:
         signature = verified.built.result.facts
         params: PackageParams = {
             "name": self.settings["name"],
-            "config": self.settings["config"],
+            "config": self._config(),
             "builder": engine.builder.name,
             "inputs": graph.result.facts["inputs"],
             "outputs": graph.result.facts["outputs"],
@@ -57,4 +62,17 @@ class TritonTasks:
         step = engine.model_tasks.step(kinds.PACKAGE, params, {})
         step.aliases = engine.aliases(graph)
         result = yield from step.result()
-        return Packaged(verified, result.files[TRITON_CONFIG])
+        if "keep" not in self.settings:
+            return Packaged(verified, result.files[TRITON_CONFIG], {}, [])
+        from enginebuild.outputs import earlier_versions
+
+        history = engine.history
+        details = engine.artifact(verified).details
+        earlier = earlier_versions.choose(self.settings, details, history.triton_entries(self.path), history.has_file)
+        return Packaged(verified, result.files[TRITON_CONFIG], earlier.kept, earlier.warnings)
+
+    def _config(self) -> dict[str, object]:
+        """Left to itself, Triton serves only the highest version."""
+        if "keep" not in self.settings:
+            return self.settings["config"]
+        return {"version_policy": {"latest": {"num_versions": self.settings["keep"]}}, **self.settings["config"]}

@@ -92,14 +92,37 @@ def copy(source: Path, target: Path) -> None:
     """Copy by reflink where the disk can, and never by hard link: an edit must not reach the source."""
     import shutil
 
-    if sys.platform == "linux":
-        import fcntl
+    if not reflink(source, target):
+        shutil.copyfile(source, target)
 
-        with contextlib.suppress(OSError), source.open("rb") as old, target.open("wb") as new:
-            fcntl.ioctl(new, _FICLONE, old.fileno())
-            return
-        target.unlink(missing_ok=True)  # ext4 takes writing over a file for an edit, and flushes it on closing
-    shutil.copyfile(source, target)
+
+def reflink(source: Path, target: Path) -> bool:
+    """Make a copy that shares the source's blocks until either is edited. Returns False where the disk can't."""
+    if sys.platform != "linux":
+        return False
+    import fcntl
+
+    with contextlib.suppress(OSError), source.open("rb") as old, target.open("wb") as new:
+        fcntl.ioctl(new, _FICLONE, old.fileno())
+        return True
+    target.unlink(missing_ok=True)  # ext4 takes writing over a file for an edit, and flushes it on closing
+    return False
+
+
+def link_read_only(source: Path, target: Path) -> bool:
+    """Give a file a second name, and take away the right to write to it, as that would change it under both.
+
+    Returns False where that can't be done. Windows would not let a read-only file be replaced.
+    """
+    if sys.platform == "win32":
+        return False
+    try:
+        os.link(source, target)
+        target.chmod(target.stat().st_mode & 0o555)
+    except OSError:
+        target.unlink(missing_ok=True)
+        return False
+    return True
 
 
 def swap_in(partial: Path, path: Path) -> None:

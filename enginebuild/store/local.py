@@ -49,6 +49,7 @@ LEASES = "leases"
 """The file in a build's work folder that lists the digests of the blobs that the build uses."""
 
 _RECORD_PREFIX = "step/"
+_HANDED_OVER_PREFIX = "handed-over/"
 _WORK_ID_BYTES = 6
 
 
@@ -127,6 +128,21 @@ class Store:
 
     def has_locally(self, digest: str) -> bool:
         return self._has_spare(digest) or self._is_sound(digest)
+
+    def hand_over(self, digest: str) -> None:
+        """Remove a blob because an output folder now has the file, and remember that it came from here."""
+        self.database.set(_HANDED_OVER_PREFIX + digest, True)
+        files.remove(self.blob(digest))
+
+    def was_handed_over(self, digest: str) -> bool:
+        return bool(self.database.get(_HANDED_OVER_PREFIX + digest))
+
+    def take_back(self, digest: str, path: Path) -> None:
+        """Copy a file that was handed over, before its output folder drops it. Nothing happens if it is damaged."""
+        if self.digests.of(path) == digest:
+            self.spares[digest] = str(path)
+            with contextlib.suppress(Lost):
+                self.need(digest)
 
     def _is_sound(self, digest: str) -> bool:
         return self.digests.of(self.blob(digest)) == digest
@@ -221,6 +237,10 @@ class Store:
                 files.remove(folder)
                 files.remove(lock_file)
         return running
+
+    def other_builds(self) -> list[Path]:
+        """The work folders of the running builds, but for this one."""
+        return [folder for folder in self.sweep() if folder != self._work]
 
     def _work_folder(self) -> Path:
         """This build's folder, made on first use. It is locked before it exists, so that no `sweep` removes it."""

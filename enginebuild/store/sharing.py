@@ -24,10 +24,13 @@ def upload_all(store: Store, remote: Remote, digests: Iterable[str]) -> set[str]
     return {digest for digest, is_there in zip(distinct, arrived, strict=True) if not is_there}
 
 
-def secure(store: Store, remote: Remote, digests: Iterable[str]) -> set[str]:
-    """See that the remote has a sound copy of each blob that a lock file names. Returns the digests that it lacks."""
+def secure(store: Store, remote: Remote, digests: Iterable[str], also_pinned: Iterable[str] = ()) -> set[str]:
+    """See that the remote has a sound copy of each blob that a lock file needs. Returns the digests that it lacks.
+
+    The blobs that are `also_pinned` need not be there, and are only spared by `prune` if they are.
+    """
     distinct = sorted(set(digests))
-    pin_notes.write(remote, distinct)  # first, so that a `prune` that starts now spares what is then found sound
+    pin_notes.write(remote, {*distinct, *also_pinned})  # first, so that a `prune` now spares what is then found sound
     sound = threads.each(lambda digest: _secure_blob(store, remote, digest), distinct)
     return {digest for digest, is_sound in zip(distinct, sound, strict=True) if not is_sound}
 

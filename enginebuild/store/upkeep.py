@@ -112,6 +112,22 @@ def collect(store: Store, max_size: int | None, max_age: float | None, dry: bool
     return Removed(len(removed), sum(sizes[digest] for digest in removed))
 
 
+def hand_over(store: Store, placed: set[str]) -> None:
+    """Remove blobs that an output folder now has. A step's own result stays, and so does what the remote lacks."""
+    remote = store.remote
+    present = {digest for digest in placed if store.blob(digest).exists()}
+    if not present or not remote:
+        return
+    in_use = _last_used(store, {key: store.record(key) for key in store.recorded_keys()})
+    if store.database.has_failed:
+        return
+    other_builds = store.other_builds()
+    for digest in present - in_use.keys():
+        if remote.has(digest) and not _is_leased(digest, other_builds):
+            with contextlib.suppress(OSError):  # it may be another user's
+                store.hand_over(digest)
+
+
 def _last_used(store: Store, records: dict[str, CacheRecord]) -> dict[str, float]:
     """For each blob that a pin or a record names, when it was last used."""
     last_used = {}

@@ -85,6 +85,11 @@ class Remote:
             )
         self._refusal = None
 
+    def require_folder(self) -> None:
+        """Give up on a remote that is a folder, if that is not there. The first upload would create it."""
+        if not urls.is_url(self.url) and not Path(self.url).is_dir():
+            self._give_up(Error("there is no such folder: check that address"), "use")
+
     # Blobs.
 
     def has(self, digest: str, size: int | None = None) -> bool:
