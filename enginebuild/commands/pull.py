@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from enginebuild.commands import unchecked
 from enginebuild.commands.make import Outcome
-from enginebuild.commands.publish import left_notes, protected_inputs
+from enginebuild.commands.publish import departure, left_notes, protected_inputs
 from enginebuild.common import urls
 from enginebuild.core.report import Report
 from enginebuild.errors import Error
@@ -59,12 +59,12 @@ def _restore(session: Session, paths: list[str], standard: judge.Standard) -> Ou
     departed = folder.departed(session.judge.expected)
     if session.options.dry_run:
         for path in departed:
-            reason = f"{session.shown(path)} has left the spec, and is to be removed"
+            reason = departure(session, path)
             reports.append(Report(artifact.name_of(folder.entries[path]), "stale", [reason], path=session.shown(path)))
         return Outcome(reports, artifacts)
 
     folder.refuse_obstacles(artifacts, session.judge.checkout.declared_inputs())
-    session.connect()
+    session.connect(only_reads=True)
     needed = {path: made.files[path] for made in artifacts for path in folder.misplaced(made.files)}
     threads.each(lambda path: _fetch(session, path, needed[path]), list(needed))
     is_listed = all(folder.is_listed(made) and made.path not in folder.records for made in artifacts)
@@ -81,6 +81,7 @@ def _restore(session: Session, paths: list[str], standard: judge.Standard) -> Ou
             departed=departed,
             inputs=protected_inputs(session, now, departed),
             durable=True,
+            single_copy=not session.options.locked,
         )
         left = folder.apply(change)
         folder.mark_outdated(now.stale_published(folder, paths))  # some may be made from what was replaced
