@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from enginebuild.commands.diff import reasons
 from enginebuild.outputs.lock import Lock
 from enginebuild.outputs.spec_values import SpecValues, digest_of
 from tests.diff.conftest import ENGINE, GRAPH, OLD_LOCK
@@ -80,6 +81,13 @@ def test_the_builder_and_a_mere_rebuild(pair):
     assert pair.of(ENGINE, "reasons") == [("builder", f"tensorrt-rtx {version} -> tensorrt-rtx 9.9")]
 
 
+def test_another_choice_of_best_is_named(pair):
+    pair.old.engine["chosen"] = {"name": "fp16"}
+    pair.new.engine["chosen"] = {"name": "int8"}
+    old, new = (draft.records[1] for draft in (pair.old, pair.new))
+    assert [each.text for each in reasons.between(old, new, SpecValues())] == ["the choice of best: fp16 -> int8"]
+
+
 def test_added_and_removed_artifacts_have_not_grown(pair):
     del pair.old.document["artifacts"][ENGINE]
     del pair.new.document["artifacts"][GRAPH]
@@ -130,6 +138,15 @@ def test_a_skipped_check_stands_out_hides_no_bound_and_fails_the_gate(pair):
     assert pair.run().code == 0
     run = pair.run("--max-error", "1000%")
     assert (run.code, "is no longer measured" in run.out) == (1, True)
+
+
+def test_a_larger_budget_stands_out(pair):
+    pair.old.set("budget", {"latency": 2.0, "memory": 100, "size": 100})
+    pair.new.set("budget", {"latency": 3.0, "size": 50})
+    assert pair.of(ENGINE, "alerts") == [
+        ("bound", "the budget for latency was loosened"),
+        ("bound", "the budget for memory was removed"),
+    ]
 
 
 def test_weaker_checks_stand_out(pair):

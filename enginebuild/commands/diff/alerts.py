@@ -41,7 +41,7 @@ def between(old: Record | None, new: Record, values: SpecValues) -> list[Alert]:
         changes += _tensors("output", before["outputs"], after["outputs"])
         changes += _narrower_ranges(before, after)
         found += [Alert("signature", text) for text in changes]
-        found += [Alert("bound", text) for text in _loosened(old, new, values)]
+        found += [Alert("bound", text) for text in (*_loosened(old, new, values), *_larger_budget(old, new, values))]
     return found + [Alert("check", text) for text in _weaker_checks(before, after)]
 
 
@@ -120,6 +120,15 @@ def _loosened(old: Record, new: Record, values: SpecValues) -> Iterator[str]:
         unjudged = {key: bound for key, bound in after.items() if key[1] == _TOLERANCE and not bound}
         if old["spec"].get("accuracy") != new["spec"].get("accuracy") and "accuracy" not in old["spec"]:
             yield from (f"the error of {output} is no longer judged" for output, _ in unjudged)
+
+
+def _larger_budget(old: Record, new: Record, values: SpecValues) -> Iterator[str]:
+    """Its reason has the two values."""
+    before = value_of(old, "budget", values) or {}
+    after = value_of(new, "budget", values) or {}
+    for name, limit in before.items():
+        if after.get(name, math.inf) > limit:
+            yield f"the budget for {name} was {'loosened' if name in after else 'removed'}"
 
 
 def _applied_bounds(entry: ArtifactEntry) -> Bounds:

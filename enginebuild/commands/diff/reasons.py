@@ -214,13 +214,14 @@ def _of_result(old: ArtifactEntry, new: ArtifactEntry) -> Iterator[Reason]:
     before, after = (_result_facts(entry) for entry in (old, new))
     for subject in before:
         if before[subject] != after[subject]:
-            shown = [_shown(facts[subject]) if facts[subject] != [] else "none" for facts in (before, after)]
+            shown = ["none" if facts[subject] in ([], None) else _shown(facts[subject]) for facts in (before, after)]
             yield Reason("result", subject, f"{subject}: {' -> '.join(shown)}", before[subject], after[subject])
 
 
 def _result_facts(entry: ArtifactEntry) -> dict[str, object]:
+    chosen: Any = dict(entry).get("chosen", {})
     return {
-        "chosen precision": dict(entry).get("chosen"),
+        "the choice of best": chosen.get("name"),
         "nodes kept in a higher precision": len(entry["kept"]),
         "repairs": sorted({rewrite["name"] for rewrite in entry["rewrites"]}),
         "earlier versions": sorted(artifact.triton_versions(entry["beside"])),
