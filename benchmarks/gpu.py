@@ -29,6 +29,12 @@ def resnet50():
     return ResNetForImageClassification(ResNetConfig(num_labels=1000))
 
 
+def vit():
+    from transformers import ViTConfig, ViTForImageClassification
+
+    return ViTForImageClassification(ViTConfig(num_labels=1000))
+
+
 def bert():
     from transformers import BertConfig, BertModel
 

@@ -6,7 +6,7 @@ import argparse
 import math
 from typing import TYPE_CHECKING
 
-from enginebuild.cli import flags, specs, summary, summary_table, text
+from enginebuild.cli import flags, layer_table, specs, summary, summary_table, text
 from enginebuild.cli.answers import Answer
 from enginebuild.commands import bench
 from enginebuild.commands.session import Options
@@ -25,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
     flag("--seconds", type=_seconds, default=1.0, help="how long to time each profile (default: 1)")
     flag("--specialise", action="store_true", help="time the kernels that RTX compiles for one exact shape")
+    flag("--layers", action="store_true", help="also show where the time goes, layer by layer")
     flag("--skip-unavailable", action="store_true", help="skip engines that this machine can't build")
 
 
@@ -34,13 +35,16 @@ def run(args: argparse.Namespace) -> int:
 
 def _bench(args: argparse.Namespace, file: str | None, options: Options) -> Answer:
     with flags.open_session(file, options) as session:
-        benchmark = bench.run(session, args.seconds, args.specialise)
+        benchmark = bench.run(session, args.seconds, args.specialise, args.layers)
     lines = [_table(benchmark.rows)] if benchmark.rows else []
     lines += [f"{artifact.name_of(entry).goal}: {_accuracy(entry)}" for entry in benchmark.entries]
     lines += summary.caveats([artifact.Artifact.from_entry(entry) for entry in benchmark.entries])
+    lines += [layer_table.render(each) for each in benchmark.layers]
     lines += [f"not timed: {path}: {why}" for path, why in benchmark.skipped.items()]
     text.say("\n".join(lines), error=args.json)
     document = {"version": 1, "ok": benchmark.ok, "results": benchmark.rows, "skipped": benchmark.skipped}
+    if args.layers:
+        document["layers"] = benchmark.layers
     return Answer(0 if benchmark.ok else 1, document)
 
 

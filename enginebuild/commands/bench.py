@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 from enginebuild.commands.make import Make
-from enginebuild.common.contracts import BenchFacts, BenchParams, Latency, SampleCounts
+from enginebuild.common.contracts import (
+    BenchFacts,
+    BenchParams,
+    Latency,
+    LayersFacts,
+    LayersParams,
+    LayerTime,
+    SampleCounts,
+)
 from enginebuild.core.task import Recipe, Task
 from enginebuild.errors import Unavailable
 from enginebuild.plan import kinds, verifying
@@ -36,6 +44,15 @@ class Row(Latency):
     """The profile's place among the engine's profiles."""
 
 
+class Layers(TypedDict):
+    """Where one engine's time goes at one profile. It is an item of `layers` in `bench --layers --json`."""
+
+    goal: str
+    path: str
+    profile: str
+    layers: list[LayerTime]
+
+
 class Benchmark(NamedTuple):
     """What `bench` came to."""
 
@@ -47,9 +64,10 @@ class Benchmark(NamedTuple):
     """Why an engine was not timed, by its path."""
     entries: list[ManifestEntry]
     """Of the engines that were timed."""
+    layers: list[Layers]
 
 
-def run(session: Session, seconds: float, specialise: bool) -> Benchmark:
+def run(session: Session, seconds: float, specialise: bool, by_layer: bool = False) -> Benchmark:
     """Build the goals, and time each profile of each engine that was built for about `seconds`."""
     make = Make(session)
     if not session.machine.gpus:
@@ -74,7 +92,38 @@ def run(session: Session, seconds: float, specialise: bool) -> Benchmark:
             skipped[engine.path] = facts["skipped"]
     rows.sort(key=lambda row: (row["model"], row["target"], row["position"]))
     entries = [session.folder.entries[path] for path in dict.fromkeys(row["path"] for row in rows)]
-    return Benchmark(ok and bool(rows), rows, skipped, entries)
+    layers: list[Layers] = []
+    if by_layer:
+        timed = [engine for engine in tasks if engine.path in {row["path"] for row in rows}]
+        layer_tasks = [_layers_task(each.resolved, make.scheduler.value(each.task), specialise) for each in timed]
+        scheduler.run(layer_tasks)
+        for engine, layer_task in zip(timed, layer_tasks, strict=True):
+            if not scheduler.is_done(layer_task):
+                ok = False
+                continue
+            for profile, times in scheduler.value(layer_task).get("layers", {}).items():
+                layers.append({"goal": engine.name.goal, "path": engine.path, "profile": profile, "layers": times})
+    return Benchmark(ok and bool(rows), rows, skipped, entries, layers)
+
+
+def _layers_task(engine: EngineTasks, verified: Verified, specialise: bool) -> Task[LayersFacts]:
+    """A published engine does not describe its layers, so a twin is built that does. It is only kept in the cache."""
+
+    def recipe() -> Recipe[LayersFacts]:
+        built = verified.built
+        build_params = engine.build_params(built.graph, built.model)
+        build_params["detailed"] = True
+        build_step = engine.build_step(kinds.ENGINE, build_params, built.graph, built.model)
+        build_step.first_reason = "an engine that describes its layers is needed"
+        twin = built._replace(result=(yield from build_step.result()))
+        is_specialised = specialise or verified.verification.get("specialised") == "right"
+        params: LayersParams = {**engine.run_params(twin), "specialise": is_specialised}
+        step = engine.run_step(kinds.LAYERS, params, twin, {})
+        step.cache = "never"
+        result = yield from step.result()
+        return result.facts
+
+    return Task(engine.named("layers"), (), recipe)
 
 
 def _task(engine: EngineTasks, verified: Verified, seconds: float, specialise: bool) -> Task[BenchFacts]:

@@ -73,7 +73,7 @@ def _standing(make: Make, output: Output) -> Standing:
     reasons = list(dict.fromkeys(reason for report in reports if report.status == "stale" for reason in report.reasons))
     if not make.scheduler.is_done(output.task) and (pinned := _by_the_lock(make, output, tasks)):
         return pinned
-    if any(each.blocked for each in tasks):
+    if any(isinstance(make.scheduler.errors.get(each.name.id), Unavailable) or each.blocked for each in tasks):
         causes = [cause.text for cause in session.judge.published(output.path, session.folder)] if entry else []
         if entry and causes:
             entry = {**entry, "up_to_date": False}

@@ -473,7 +473,7 @@ class BenchFacts(TypedDict, total=False):
 
 
 class LayersParams(RunParams):
-    seconds: float
+    specialise: bool
 
 
 class LayerTime(TypedDict):

@@ -46,6 +46,8 @@ class Built(NamedTuple):
     candidate: Candidate
     summary: GraphSummary
     """What the manifest says of the graph that the builder was given, which later steps may have changed."""
+    model: GraphResult
+    """That graph itself."""
 
     @property
     def digest(self) -> str:
@@ -63,7 +65,10 @@ def build_candidate(engine: EngineTasks, graph: Checked, candidate: Candidate) -
     """Raises StepError, with the parser's refusal, unless adapting helps."""
     suited, summary = yield from widening.checked_for_builder(engine, graph, candidate)
 
+    offered: list[GraphResult] = []
+
     def step_for(model: GraphResult) -> Step[contracts.EngineFacts]:
+        offered.append(model)
         step = engine.build_step(kinds.ENGINE, engine.build_params(graph, model), graph, model)
         step.name = engine.name
         step.retired_params = _RETIRED_PARAMS
@@ -76,7 +81,7 @@ def build_candidate(engine: EngineTasks, graph: Checked, candidate: Candidate) -
         _add_adaptations(summary, adapted.facts, engine.precision)
 
     result = yield from _until_taken(engine, suited, candidate.attempt, step_for, check)
-    return Built(result, graph, candidate, summary)
+    return Built(result, graph, candidate, summary, offered[-1])
 
 
 def may_take(engine: EngineTasks, graph: Checked, miss: str) -> Recipe[bool]:

@@ -2,7 +2,7 @@
 
     contents.py     what a report says
     changes.py      its section on the change from the last lock
-    html_page.py    the page, with figures.py and colours.py
+    html_page.py    the page, with figures.py, search_plot.py and colours.py
     markdown.py     the summary
     saving.py       write either to a file, and never over one of the user's
 

@@ -5,7 +5,8 @@ from typing import NamedTuple, TypedDict
 from enginebuild.commands import status
 from enginebuild.commands.make import LAST_BUILD, Make
 from enginebuild.commands.session import Session
-from enginebuild.outputs import artifact, figures
+from enginebuild.outputs import artifact, figures, speed
+from enginebuild.outputs.formats import ManifestEntry
 from enginebuild.store import files
 
 COLUMNS = ["artifact", "status", "size", "accuracy", "latency", "note"]
@@ -56,6 +57,12 @@ class Contents(NamedTuple):
     failures: dict[str, str]
     """The error of each step that failed in that build, and is not fresh now."""
 
+    @property
+    def searches(self) -> list[ManifestEntry]:
+        """The entries of the engines of `best`."""
+        entries = (each.entry for each in self.artifacts if each.entry and each.name.kind == "engine")
+        return [entry for entry in entries if "chosen" in entry]
+
 
 class _StoredStep(TypedDict):
     """The fields of a step in LAST_BUILD that a report uses."""
@@ -84,6 +91,9 @@ def gather(session: Session) -> Contents:
     runs.sort(key=lambda run: run.started)
     title = f"{session.spec.root.name}/{session.spec.path.name}"
     caveats = artifact.caveats(artifact.Artifact.from_entry(each.entry) for each in artifacts if each.entry)
+    for each in artifacts:
+        if each.entry and (warning := speed.no_faster_than_fp16(each.entry, session.folder.entries)):
+            caveats.append(f"{each.name.goal}: {warning}")
     return Contents(title, artifacts, _figure_rows(artifacts), caveats, nodes, runs, failures)
 
 

@@ -13,7 +13,7 @@ from enginebuild.outputs.artifact import median_ms
 from enginebuild.outputs.figures import describe
 from enginebuild.outputs.formats import ManifestEntry
 
-_STAGES = ["fetch", "data", "export", "prepare", "convert", "check", "engine", "verify", "package"]
+_STAGES = ["fetch", "data", "export", "prepare", "convert", "check", "tune", "engine", "verify", "package"]
 """The columns of the graph. A step of any other kind goes under convert."""
 
 _LETTER_WIDTH = 6.6

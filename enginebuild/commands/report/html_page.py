@@ -2,9 +2,11 @@
 
 from html import escape
 
-from enginebuild.commands.report import colours, figures
+from enginebuild.commands.report import colours, figures, search_plot
 from enginebuild.commands.report.changes import CHANGE_COLUMNS, ChangeSummary
 from enginebuild.commands.report.contents import COLUMNS, FIGURE_COLUMNS, Contents, FigureRow, Row
+from enginebuild.outputs import speed
+from enginebuild.outputs.formats import ManifestEntry
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2128; background: #fff; margin: 2rem auto; max-width: 72rem;
@@ -34,6 +36,7 @@ def render(contents: Contents, rows: list[Row], changes: ChangeSummary | None = 
 {_changes(changes) if changes else ""}
 {_caveats(contents.caveats)}
 {_accuracy(contents.figures)}
+{"".join(map(_search, contents.searches))}
 <h2>Engines by precision and target</h2><div class="plots">{plots}</div>
 <h2>Steps</h2><p>{legend}</p>{figures.graph(contents.nodes)}
 <h2>The last build</h2>{figures.timeline(contents.runs)}
@@ -73,6 +76,14 @@ def _accuracy(rows: list[FigureRow]) -> str:
         return ""
     body = "".join("<tr>" + "".join(f"<td>{escape(cell)}" for cell in row) for row in rows)
     return f"<h2>Accuracy</h2><table>{_header(FIGURE_COLUMNS)}{body}</table>"
+
+
+def _search(entry: ManifestEntry) -> str:
+    rows = "".join("<tr>" + "".join(f"<td>{escape(cell)}" for cell in speed.tried_row(each)) for each in entry["tried"])
+    return (
+        f"<h2>{escape(speed.tried_heading(entry))}</h2><table>{_header(speed.TRIED_COLUMNS)}{rows}</table>"
+        f"<h3>Each variant's error against latency</h3>{search_plot.plot(entry['tried'])}"
+    )
 
 
 def _failures(failures: dict[str, str]) -> str:

@@ -6,6 +6,7 @@ from html import escape
 
 from enginebuild.commands.report.changes import CHANGE_COLUMNS, ChangeSummary
 from enginebuild.commands.report.contents import COLUMNS, FIGURE_COLUMNS, Contents, Row
+from enginebuild.outputs import speed
 
 _LONGEST_COMMENT = 60_000
 """GitHub refuses a comment of more than 65,536 characters."""
@@ -23,6 +24,9 @@ def render(contents: Contents, rows: list[Row], changes: ChangeSummary | None = 
         lines += ["", "### Caveats", "", *(f"- {_literal(caveat)}" for caveat in contents.caveats)]
     if contents.figures:
         lines += ["", "### Accuracy", "", *_table(FIGURE_COLUMNS, contents.figures)]
+    for entry in contents.searches:
+        table = _table(speed.TRIED_COLUMNS, [speed.tried_row(each) for each in entry["tried"]])
+        lines += ["", f"### {_literal(speed.tried_heading(entry))}", "", *table]
     for step_id, error in contents.failures.items():
         lines += ["", f"### `{step_id}` failed", "", _code_block(error)]
     return "\n".join(lines) + "\n"

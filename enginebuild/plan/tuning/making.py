@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from enginebuild.common.builders import RTX
 from enginebuild.common.precisions import BEST, BEST_IS_HELD_AS, PRECISIONS
 from enginebuild.core.step import Name, Step
 from enginebuild.core.task import Recipe, Skip
@@ -47,6 +48,7 @@ def engine_tasks(best: EngineTasks, variant: Variant, label: str) -> EngineTasks
         settings = settings._replace(options={**settings.options, "level": variant.level})
         model = model._replace(builds={**model.builds, best.target: settings})
     graph = GraphTasks(best.model_tasks, variant.precision, None, variant.graph_label, model)
+    graph.only_for_rtx = best.builder.name == RTX
     return EngineTasks(graph, best.target, best.builder, best.history, best.require_verified, label)
 
 

@@ -82,6 +82,8 @@ class Search:
         """The variants that the deadline does not apply to."""
         self._leader: Contender | None = None
         self._tried: dict[Variant, Tried] = {}
+        self._first_with: dict[str, Variant] = {}
+        """By the digest of an engine, the variant that first came to it."""
 
     def run(self) -> Recipe[Choice]:
         """Raises StepError, with what became of each variant, if none is fit to publish."""
@@ -154,7 +156,15 @@ class Search:
                 self._note_failure(variant, ending)
             elif self._note_built(ending):
                 contenders.append(ending)
-        return sorted(contenders, key=lambda contender: contender.variant.daring)
+        contenders.sort(key=lambda contender: contender.variant.daring)
+        return [contender for contender in contenders if not self._is_repeat(contender)]
+
+    def _is_repeat(self, contender: Contender) -> bool:
+        """A setting may change nothing for this model or this builder. Such an engine is not raced against itself."""
+        first = self._first_with.setdefault(contender.entrant.built.digest, contender.variant)
+        if first != contender.variant:
+            self._note(contender.variant, "tie", f"the same engine as {first.name}")
+        return first != contender.variant
 
     def _note_failure(self, variant: Variant, error: Error) -> None:
         if isinstance(error, making.NoAttention):
