@@ -190,7 +190,9 @@ def prepare(models, processes):
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         work = [processes[model].submit(compile_with_torch, model) for model in models]
         work.append(threads.submit(make, "--until", "onnx", *(f"{model}:best" for model in models)))
-        work += [threads.submit(make_by_hand, m, batch, opset) for m in models for batch in BATCHES for opset in OPSETS]
+        for model in models:
+            opsets = OPSETS[:1] if model == "resnet50" else OPSETS  # it has no attention
+            work += [threads.submit(make_by_hand, model, batch, opset) for batch in BATCHES for opset in opsets]
         for each in work:
             each.result()
 

@@ -96,7 +96,7 @@ def run(session: Session, seconds: float, specialise: bool, by_layer: bool = Fal
     if by_layer:
         timed = [engine for engine in tasks if engine.path in {row["path"] for row in rows}]
         layer_tasks = [_layers_task(each.resolved, make.scheduler.value(each.task), specialise) for each in timed]
-        scheduler.run(layer_tasks)
+        scheduler.run(list(layer_tasks))
         for engine, layer_task in zip(timed, layer_tasks, strict=True):
             if not scheduler.is_done(layer_task):
                 ok = False

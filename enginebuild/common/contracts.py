@@ -49,6 +49,8 @@ class Context(TypedDict, total=False):
     """The cache folder, where timing data is kept."""
     url: str
     """What to fetch, with its password if it has one."""
+    kernels: str
+    """In place of `precision`, in the name under which RTX's kernels are kept with the timing data."""
     contestants: list[Context]
     """For a race, the context of each of its two engines."""
 
@@ -398,6 +400,8 @@ class VerifyParams(RunParams):
     metrics: NotRequired[MetricNames]
     separate_rows: NotRequired[bool]
     """As the reference step found."""
+    untimed: NotRequired[bool]
+    """Whether to leave the timing to a later step, so that the GPU can be shared."""
 
 
 class SpeedupFindings(TypedDict, total=False):

@@ -10,16 +10,27 @@ Item = TypeVar("Item")
 Returned = TypeVar("Returned")
 
 _MAX_ON_CLUSTER = 256
+_MAX_ON_ONE_GPU = 6
 
 
 class Queued(Generic[Item]):
     """An item in the queue, with what it needs in order to start."""
 
-    def __init__(self, item: Item, priority: float, gpus: tuple[str, ...], alone: bool, on_cluster: bool) -> None:
+    def __init__(
+        self,
+        item: Item,
+        priority: float,
+        gpus: tuple[str, ...],
+        alone: bool,
+        on_cluster: bool,
+        shares_gpu: bool = False,
+    ) -> None:
         self.item = item
         self.priority = priority
         self.gpus = gpus
-        """It needs one of these to itself."""
+        """It needs one of these."""
+        self.shares_gpu = shares_gpu
+        """All running items that share a GPU are on the same one."""
         self.alone = alone
         """Nothing else may run on this machine beside it."""
         self.on_cluster = on_cluster
@@ -47,7 +58,7 @@ class RunQueue(Generic[Item, Returned]):
                     continue
             elif len(here) >= self._limit or (here and (queued.alone or here[0].alone)):
                 return
-            elif queued.gpus and sum(other.gpus == queued.gpus for other in here) >= len(queued.gpus):
+            elif queued.gpus and not _has_a_gpu(queued, here):
                 continue  # it would take a place only to wait for a GPU
             self._waiting.remove(queued)
             self.running.append(queued)
@@ -68,3 +79,12 @@ class RunQueue(Generic[Item, Returned]):
             self._ended.put((queued, work()))
         except BaseException as error:
             self._ended.put((queued, error))
+
+
+def _has_a_gpu(queued: Queued[Item], running: list[Queued[Item]]) -> bool:
+    rivals = [other for other in running if other.gpus == queued.gpus]
+    sharing = sum(other.shares_gpu for other in rivals)
+    if queued.shares_gpu and sharing:
+        return sharing < _MAX_ON_ONE_GPU
+    in_use = len(rivals) - sharing + min(sharing, 1)
+    return in_use < len(queued.gpus)

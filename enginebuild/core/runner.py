@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from enginebuild.core import gpu_locks
 from enginebuild.core.messages import Order, Witnesses
 from enginebuild.core.pool import Cancelled, Pool
 from enginebuild.core.report import Listener, Report, StepListener
@@ -36,6 +36,7 @@ class Runner:
         self._store = store
         self._unlisted = list(unlisted)
         self.pool = Pool(root)
+        self._shared_gpus: dict[tuple[str, ...], gpu_locks.SharedGpu] = {}
 
     def run(self, step: Step[object], log: Path, listener: StepListener) -> Ran:
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -89,14 +90,14 @@ class Runner:
             "places": {"declared": declared, "ignored": [str(self._store.folder)], "unlisted": self._unlisted},
         }
 
-    @contextlib.contextmanager
-    def _gpu(self, step: Step[object], listener: StepListener) -> Iterator[str | None]:
+    def _gpu(self, step: Step[object], listener: StepListener) -> contextlib.AbstractContextManager[str | None]:
         """Hold one of the step's GPUs, if it needs one, and give its UUID."""
         if not step.gpus:
-            yield None
-            return
-        with files.first_free([gpu_lock(uuid) for uuid in step.gpus], self.waiting(listener, "a GPU")) as index:
-            yield step.gpus[index]
+            return contextlib.nullcontext()
+        waiting = self.waiting(listener, "a GPU")
+        if step.shares_gpu:
+            return self._shared_gpus.setdefault(step.gpus, gpu_locks.SharedGpu(step.gpus)).hold(waiting)
+        return gpu_locks.alone(step.gpus, waiting)
 
 
 def run_once(step: Step[Facts], root: Path, store: Store, log: Path) -> Result[Facts]:
@@ -105,12 +106,6 @@ def run_once(step: Step[Facts], root: Path, store: Store, log: Path) -> Result[F
     nobody = StepListener(Listener(), Report(Name(step.function, "")))
     with contextlib.closing(runner.pool):
         return runner.run(step, log, nobody).result
-
-
-def gpu_lock(uuid: str) -> Path:
-    """Two steps on one GPU spoil each other's timings, so its lock is the machine's and not the cache's."""
-    shared = "/tmp" if os.name == "posix" and os.access("/tmp", os.W_OK) else tempfile.gettempdir()
-    return Path(shared, f"enginebuild-{uuid.replace('/', '-')}.lock")
 
 
 def _timeout(step: Step[object]) -> float | None:

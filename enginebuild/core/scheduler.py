@@ -243,7 +243,9 @@ class Scheduler:
 
     def _enqueue(self, running: _Running, alone: bool = False) -> None:
         step = running.keyed.step
-        self._queue.add(Queued(running, self._priority(running.task), step.gpus, alone, bool(step.python.node)))
+        self._queue.add(
+            Queued(running, self._priority(running.task), step.gpus, alone, bool(step.python.node), step.shares_gpu)
+        )
 
     def _start(self, queued: Queued[_Running]) -> Callable[[], Obtained]:
         keyed = queued.item.keyed

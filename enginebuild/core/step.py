@@ -84,7 +84,9 @@ class Step(Generic[Facts_co]):
     isolated: bool = False
     """Whether it runs the user's code, and so needs a process that serves nothing else."""
     gpus: tuple[str, ...] = ()
-    """The UUIDs of interchangeable GPUs. It needs one of them to itself."""
+    """The UUIDs of interchangeable GPUs. It needs one of them, to itself unless `shares_gpu`."""
+    shares_gpu: bool = False
+    """Whether it times nothing, so that other such steps may be on its GPU at the same time."""
     timeout: float | None = None
     deadline: float | None = None
     """By `time.monotonic`, when it is stopped, or not started."""

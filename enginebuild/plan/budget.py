@@ -17,11 +17,17 @@ if TYPE_CHECKING:
 
 def verify_within_budget(engine: EngineTasks, built: Built) -> Recipe[Verified]:
     """As `verifying.verify`. It also raises StepError if the engine costs too much."""
+    skipped = None
     try:
         verified = yield from verifying.verify(engine, built)
     except Skip as skip:
         assert isinstance(skip.value, Verified)
-        raise Skip(str(skip), _held(engine, skip.value)) from None
+        verified = skip.value
+        skipped = str(skip)
+    if engine.variant:
+        verified = yield from verifying.timed(engine, verified)
+    if skipped:
+        raise Skip(skipped, _held(engine, verified))
     return _held(engine, verified)
 
 

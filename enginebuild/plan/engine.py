@@ -41,6 +41,17 @@ class EarlierChoices(NamedTuple):
     published: Chosen | None
 
 
+class OfVariant(NamedTuple):
+    """What sets the engine of one of `best`'s variants apart. It is verified beside others, and timed afterwards."""
+
+    name: str
+    label: str
+    published: Checked
+    """The graph that it is a variant of. All variants are verified against that graph's references."""
+    known_misses: list[GpuMiss]
+    """Misses on a GPU beyond those that the history has."""
+
+
 class History(Protocol):
     """What earlier builds found. See commands/session.py."""
 
@@ -76,13 +87,13 @@ class EngineTasks:
         builder: Builder | Unavailable,
         history: History,
         require_verified: bool,
-        label: str = "",
+        variant: OfVariant | None = None,
     ) -> None:
         self.graph = graph
         self.model_tasks = graph.model_tasks
         self.model = graph.model
         self.precision = graph.precision
-        self.label = label or graph.label
+        self.label = variant.label if variant else graph.label
         """As `GraphTasks.label`."""
         self.target = target
         self.settings = self.model.builds[target]
@@ -90,8 +101,7 @@ class EngineTasks:
         self.path = engine_path(self.model.name, self.label, target)
         self.history = history
         self.require_verified = require_verified
-        self.known_misses: list[GpuMiss] = []
-        """Misses on a GPU beyond those that `history` has."""
+        self.variant = variant
         if isinstance(builder, Builder) and builder.needs_gpu:
             reason = precisions.unsupported(self.precision, builder.gpus[0].sm)
             builder = NoBuilder(target, reason) if reason else builder
@@ -203,6 +213,19 @@ class EngineTasks:
         plugins = self.settings.options.get("plugins", [])
         return self.step(kind, params, built.graph, {"engine": built.result, **references}, plugins, on_gpu=True)
 
+    def context(self, graph: Checked) -> contracts.Context:
+        """What its steps are told of it that is in no key."""
+        context: contracts.Context = {
+            "model": self.model.name,
+            "precision": self.label,
+            "target": self.target,
+            "version": self.builder.version,
+            "profile_names": list(self.profiles(graph)),
+        }
+        if self.variant:
+            context["kernels"] = self.variant.name
+        return context
+
     def step(
         self,
         kind: Kind[Params, Facts],
@@ -217,14 +240,7 @@ class EngineTasks:
         card = builder.gpus[0] if on_gpu else None
         tools = builder.tools | {"gpu": card.identity} if card else builder.tools
         step = kind.step(builder.python, params, inputs, tuple(f"file:{file}" for file in files), tools)
-        step.context = {
-            "model": self.model.name,
-            "precision": self.label,
-            "target": self.target,
-            "version": builder.version,
-            "profile_names": list(self.profiles(graph)),
-            "gpu": card.to_json() if card else None,
-        }
+        step.context = {**self.context(graph), "gpu": card.to_json() if card else None}
         step.aliases = self.aliases(graph)
         step.gpus = tuple(each.uuid for each in builder.gpus) if card else ()
         step.isolated = bool(self.settings.options.get("plugins"))  # a plugin can't be unloaded

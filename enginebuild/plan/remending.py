@@ -62,7 +62,9 @@ def past_recorded_misses(engine: EngineTasks, graph: Checked) -> Recipe[Candidat
     candidate = Candidate(graph.result, graph.summary, graph.measured, aim=None, misses=[])
     builder = engine.builder
     can_measure = bool(builder.gpus) and not builder.foreign and not engine.model_tasks.check_idle
-    on_record = engine.history.gpu_misses(engine.path, can_measure) + engine.known_misses
+    on_record = engine.history.gpu_misses(engine.path, can_measure)
+    if engine.variant:
+        on_record = on_record + engine.variant.known_misses
     while on_record:
         build = _build_digest(engine, graph, candidate)
         miss = next((each for each in on_record if each["build"] == build), None)

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from enginebuild.store.result import Result
 
 NO_GPU = "no GPU here"
+_FOR_THE_MANIFEST = "for-the-manifest"
+"""The `attempt` of the step that times a variant, which the command `bench` must not overwrite in the journal."""
 _SLOW_ON_CPU = 10_000_000
 """With more weights than this, running the source model at its largest sizes is worth holding a GPU for."""
 
@@ -67,6 +69,35 @@ def verify(engine: EngineTasks, built: Built) -> Recipe[Verified]:
     if not has_gpu:
         raise Skip(f"{NO_GPU}; verified earlier on {run.gpu}", verified)
     return verified
+
+
+def timed(engine: EngineTasks, verified: Verified) -> Recipe[Verified]:
+    """A variant's engine, which was verified beside others, with its latency. Without a GPU, that is recalled."""
+    if "reason" in verified.verification:
+        return verified
+    built = verified.built
+    name = engine.named("bench")
+    if engine.builder.gpus:
+        found = speedups_of(verified.verification)
+        params: contracts.BenchParams = {
+            **engine.run_params(built),
+            "seconds": 0.2,
+            "specialise": False,
+            "found": found,
+        }
+        step = engine.run_step(kinds.BENCH, params, built, {})
+        step.name = name
+        step.attempt = _FOR_THE_MANIFEST
+        step.cache = engine.model_tasks.check_cache
+        result = yield from step.result_if_any()
+        latency = result.facts.get("latency", {}) if result else {}
+    else:
+        entry = engine.history.recall(entry_id(name.id, 1, _FOR_THE_MANIFEST))
+        is_same_engine = entry is not None and entry["record"]["inputs"]["engine"] == built.result.files
+        latency = entry["result"]["facts"].get("latency", {}) if entry and is_same_engine else {}
+    verification = verified.verification.copy()
+    verification["latency"] = latency
+    return verified._replace(verification=verification)
 
 
 def speedups_of(verification: Verification) -> contracts.SpeedupFindings:
@@ -131,24 +162,28 @@ def _unverified(engine: EngineTasks, built: Built, reason: str) -> StepError | S
 def _run_or_recall(engine: EngineTasks, built: Built) -> Recipe[GpuRun | None]:
     if not engine.builder.gpus:
         return _earlier_run(engine, built)
-    if run := (yield from _run(engine, built)):
+    if run := (yield from run_on_gpu(engine, built)):
         return run
     earlier = _earlier_run(engine, built)  # `--no-check` excuses no miss that is on record
     return earlier if earlier and tolerances.misses(engine.model, engine.precision, earlier.facts) else None
 
 
-def _run(engine: EngineTasks, built: Built) -> Recipe[GpuRun | None]:
+def run_on_gpu(engine: EngineTasks, built: Built) -> Recipe[GpuRun | None]:
     """Returns None under `--no-check`, unless the cache has the measurements."""
-    references = yield from _references(engine, built.graph, built.candidate.attempt)
+    graph = engine.variant.published if engine.variant else built.graph
+    references = yield from references_for(engine, graph, built.candidate.attempt)
     metrics = engine.graph.metric_names(built.graph.result)
     user_code = engine.graph.user_code(built.graph.result)
     params = cast("contracts.VerifyParams", engine.run_params(built))  # mypy can't widen a TypedDict
     params["keep_outputs"] = any(user_code) and bool(references)
     if metrics and not params["keep_outputs"]:
         params["metrics"] = metrics
-    if built.graph.reference and built.graph.reference.facts.get("separate_rows"):
+    if graph.reference and graph.reference.facts.get("separate_rows"):
         params["separate_rows"] = True
+    if engine.variant:
+        params["untimed"] = True
     step = engine.run_step(kinds.VERIFY, params, built, references)
+    step.shares_gpu = engine.variant is not None
     step.cache = engine.model_tasks.check_cache
     step.attempt = built.candidate.attempt
     result = yield from step.result_if_any()
@@ -171,7 +206,7 @@ def _compare_params(engine: EngineTasks, built: Built) -> contracts.CompareParam
     return params
 
 
-def _references(engine: EngineTasks, graph: Checked, attempt: str) -> Recipe[dict[str, Result[object]]]:
+def references_for(engine: EngineTasks, graph: Checked, attempt: str) -> Recipe[dict[str, Result[object]]]:
     """The source model's outputs to verify against: those of the CPU check, and those at each min, opt and max."""
     found = {"reference": graph.reference}
     if graph.reference and "unchecked" not in graph.reference.facts:

@@ -42,7 +42,9 @@ def _time_layers(harness: Harness, sizes: dict[str, int], specialise: bool) -> l
         trt_context.profiler = profiler
         for _ in range(_RUNS):
             runs.append(defaultdict(float))
-            context.run_arrays(values)
+            with harness.engine.device:
+                context.enqueue()  # the inputs are there already, so their copying is no part of the first layer
+                harness.engine.device.wait(context.numpy_memory.stream)
         with harness.engine.device:
             inspector = harness.engine.trt_engine.create_engine_inspector()
             inspector.execution_context = trt_context

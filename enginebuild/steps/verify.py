@@ -59,7 +59,7 @@ def _verify(job: Job[VerifyParams], harness: Harness) -> VerifyFacts:
     facts: VerifyFacts = {}
     if not measured.problems:  # the engine has failed already
         found = speedups.check_specialised(harness, at_corners, partial(_run_corners, harness))
-        facts = _replay_and_time(harness, found, at_corners)
+        facts = _replay_and_time(harness, found, at_corners, is_timed=not job.params.get("untimed"))
     facts.setdefault("latency", {})
 
     if not measured.cases:
@@ -69,10 +69,12 @@ def _verify(job: Job[VerifyParams], harness: Harness) -> VerifyFacts:
     return facts
 
 
-def _replay_and_time(harness: Harness, found: SpeedupFindings, at_corners: Measurements) -> VerifyFacts:
+def _replay_and_time(harness: Harness, found: SpeedupFindings, at_corners: Measurements, is_timed: bool) -> VerifyFacts:
     """Check the engine as CUDA graphs, and time it as `load_engine` will run it."""
     with harness.execution_context(default_speedups(found)) as context:
         found = found | speedups.check_replay(harness, context, at_corners)
+        if not is_timed:
+            return {"speedups": found}
         if found.get("cuda_graphs") != "wrong":
             return {"speedups": found, "latency": harness.measure_latency(context, _TIMING_SECONDS)}
     with harness.execution_context() as context:

@@ -153,7 +153,7 @@ class Harness:
     def _runtime_cache_name(self) -> str:
         """The same for engines that need the same kernels, so that a rebuild, or new weights, finds the old cache."""
         model = self.job.context.get("model", "")
-        precision = self.job.context.get("precision", "")
+        precision = self.job.context.get("kernels") or self.job.context.get("precision", "")
         inputs_and_profiles = json.dumps([self.job.params["inputs"], self.profiles], sort_keys=True)
         digest = hashlib.sha256(inputs_and_profiles.encode()).hexdigest()
         return f"{model}.{precision}.{digest[:12]}"

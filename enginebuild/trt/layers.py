@@ -52,7 +52,7 @@ def _precision(layer: dict[str, Any]) -> str:
     writes = _narrowest(layer.get("Outputs", []))
     if reads and writes and reads != writes:
         return f"{reads} to {writes}"
-    return reads or writes or "-"
+    return reads or writes or "other"
 
 
 def _narrowest(tensors: list[dict[str, Any]]) -> str | None:

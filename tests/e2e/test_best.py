@@ -25,10 +25,10 @@ if "FAKE_FIGURES" in os.environ:
     gpu.visible = lambda: [gpu.Gpu(f"GPU-fake-{os.getppid()}", name, 89, 7424, 24, "580.0", "13.0")]
     if "enginebuild.core.worker" in " ".join(sys.orig_argv):
         from enginebuild.errors import StepError
-        from enginebuild.steps import race, verify
+        from enginebuild.steps import bench, race, verify
 
         def of(context):
-            variant = context["precision"].removeprefix("best.")
+            variant = context.get("kernels") or context["precision"]
             found = {"ms": 9.0, "error": 0.001, **figures.get(variant, {})}
             if "fails" in found:
                 raise MemoryError if found["fails"] == "memory" else StepError(found["fails"])
@@ -37,7 +37,7 @@ if "FAKE_FIGURES" in os.environ:
         def run_verify(job):
             found = of(job.context)
             timed = {"sizes": {"batch": 2}, "median_ms": found["ms"], "memory": 1 << 20}
-            latency = dict.fromkeys(job.context["profile_names"], timed)
+            latency = {} if job.params.get("untimed") else dict.fromkeys(job.context["profile_names"], timed)
             errors = {"y": found["error"]}
             return {"errors": errors, "worst": {"y": "batch=1"}, "problems": [], "cases": 1, "latency": latency}
 
@@ -46,6 +46,7 @@ if "FAKE_FIGURES" in os.environ:
             return {"turns": [{"leader_ms": [leader] * 4, "challenger_ms": [challenger] * 4}]}
 
         verify.run = run_verify
+        bench.run = lambda job: {"latency": run_verify(job)["latency"]}
         race.run = run_race
 """
 
@@ -103,7 +104,7 @@ def test_the_fastest_accurate_variant_is_published_and_every_loser_has_its_reaso
         "fp8.exact": "failed",
         "int4.exact": "inaccurate",
         "int8.exact.qdq-layers": "tie",
-        "int8.exact.level5": "tie",
+        "fp16.exact.level5": "tie",
     }
     for words in ("m:best:ada is int8.exact", "1.50 times as slow as int8.exact", "no kernel for this", "not mended"):
         assert words in text

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from enginebuild.core import runner
+from enginebuild.core import gpu_locks
 from enginebuild.store import files
 from enginebuild.trt.runtime.loader import load_engine
 from tests.precision.bench import rand
@@ -143,7 +143,7 @@ def test_a_timed_step_waits_for_its_gpu_or_takes_another(project, machine):
     env = {"FAKE_GPUS": "H100,H100", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     command = [sys.executable, "-c", "from enginebuild.common import gpu; print(gpu.visible()[0].uuid)"]
     first = subprocess.check_output(command, env={**project.env, **env}, text=True).strip()
-    with files.first_free([runner.gpu_lock(first)]):
+    with files.first_free([gpu_locks.gpu_lock(first)]):
         assert VERIFY in project.make(env=env).built
         process = project.start("make", "-B", env={**env, "CUDA_VISIBLE_DEVICES": "0"})
         assert any("waiting for a GPU" in line for line in process.stderr)

@@ -183,8 +183,7 @@ class BestTasks(EngineTasks):
         self._published = published
         self._choice = choice.facts
         variant = Variant.of(choice.facts["chosen"])
-        self._winner = making.engine_tasks(self, variant, BEST)
-        self._winner.known_misses = choice.facts["gpu_misses"]
+        self._winner = making.engine_tasks(self, variant, published, BEST, choice.facts["gpu_misses"])
         graph = yield from making.graph(self._winner, variant, published)
         return (yield from building.build(self._winner, graph))
 

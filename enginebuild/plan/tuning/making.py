@@ -5,6 +5,7 @@ So a variant that is no more than a precision shares that precision's results in
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from enginebuild.common.builders import RTX
@@ -13,7 +14,7 @@ from enginebuild.core.step import Name, Step
 from enginebuild.core.task import Recipe, Skip
 from enginebuild.errors import Error, StepError
 from enginebuild.plan import kinds, tolerances
-from enginebuild.plan.engine import EngineTasks
+from enginebuild.plan.engine import EngineTasks, OfVariant
 from enginebuild.plan.graph import Checked, GraphTasks
 from enginebuild.plan.model import Prepared
 from enginebuild.plan.tuning import variants
@@ -21,6 +22,7 @@ from enginebuild.store.result import Result
 
 if TYPE_CHECKING:
     from enginebuild.common import contracts
+    from enginebuild.outputs.formats import GpuMiss
     from enginebuild.plan.tuning.variants import Variant
     from enginebuild.spec.resolved import Model
 
@@ -38,7 +40,9 @@ def held_as_best(model: Model, precision: str) -> Model:
     return model._replace(tolerance={precision: tolerance}, accuracy=accuracy)
 
 
-def engine_tasks(best: EngineTasks, variant: Variant, label: str) -> EngineTasks:
+def engine_tasks(
+    best: EngineTasks, variant: Variant, published: Checked, label: str, known_misses: Sequence[GpuMiss] = ()
+) -> EngineTasks:
     """The tasks of a variant. `label` is for the steps of its engine."""
     settings = best.settings
     model = held_as_best(best.model_tasks.model, variant.precision)
@@ -49,7 +53,8 @@ def engine_tasks(best: EngineTasks, variant: Variant, label: str) -> EngineTasks
         model = model._replace(builds={**model.builds, best.target: settings})
     graph = GraphTasks(best.model_tasks, variant.precision, None, variant.graph_label, model)
     graph.only_for_rtx = best.builder.name == RTX
-    return EngineTasks(graph, best.target, best.builder, best.history, best.require_verified, label)
+    of_variant = OfVariant(variant.name, label, published, list(known_misses))
+    return EngineTasks(graph, best.target, best.builder, best.history, best.require_verified, of_variant)
 
 
 def graph(engine: EngineTasks, variant: Variant, published: Checked, may_miss: bool = False) -> Recipe[Checked]:

@@ -59,10 +59,7 @@ def race(leader: Entrant, challenger: Entrant, sizes: list[dict[str, int]]) -> R
     plugins = engine.settings.options.get("plugins", [])
     step = engine.step(kinds.RACE, params, challenger.built.graph, inputs, plugins, on_gpu=True)
     step.name = engine.named("race")
-    step.context["contestants"] = [
-        {"precision": each.engine.label, "profile_names": list(each.engine.profiles(each.built.graph))}
-        for each in (leader, challenger)
-    ]
+    step.context["contestants"] = [each.engine.context(each.built.graph) for each in (leader, challenger)]
     result = yield from step.result()
     return result.facts["turns"]
 

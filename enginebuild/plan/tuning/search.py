@@ -26,8 +26,12 @@ from enginebuild.plan.tuning.variants import Variant
 if TYPE_CHECKING:
     from enginebuild.common.contracts import Measured
     from enginebuild.outputs.formats import Choice, Tried, Verdict
+    from enginebuild.plan.building import Built
     from enginebuild.plan.engine import EngineTasks
     from enginebuild.plan.verifying import Verified
+
+_WITHIN_REACH = 1.25
+"""A variant that is slower than the leader by more than this factor is not tried with other Q/DQ."""
 
 FORMAT = 1
 """Of a choice."""
@@ -46,21 +50,31 @@ def attempt(
     best: EngineTasks, variant: Variant, published: Checked, may_miss: bool, deadline: float | None = None
 ) -> Recipe[Contender]:
     """The recipe of a trial: build and verify a variant. `may_miss` is as for `making.graph`."""
-    engine = making.engine_tasks(best, variant, variant.label)
+    engine = making.engine_tasks(best, variant, published, variant.label)
 
     def steps() -> Recipe[Contender]:
         graph = yield from making.graph(engine, variant, published, may_miss)
         built = yield from building.build(engine, graph)
         if graph.reference is None:
-            return Contender(variant, Entrant(engine, built, {}), None)
+            run = yield from verifying.run_on_gpu(engine, built)  # RTX compiles its kernels now, and not in a race
+            if run is None or "errors" not in run.facts or run.facts["problems"]:
+                raise Inaccurate(_first_miss(engine, built), built.graph.measured or {})
+            return Contender(variant, Entrant(engine, built, run.facts.get("speedups", {})), None)
         try:
             verified = yield from verifying.verify(engine, built)
         except Skip as skip:
             raise StepError(str(skip)) from None
+        if {"latency", "memory"} & engine.settings.budget.keys():
+            verified = yield from verifying.timed(engine, verified)
         found = verifying.speedups_of(verified.verification)
         return Contender(variant, Entrant(engine, verified.built, found), verified)
 
     return making.named(steps(), engine.named("verify"), deadline)
+
+
+def _first_miss(engine: EngineTasks, unmended: Built) -> str:
+    assert unmended.graph.measured
+    return tolerances.misses(engine.model, engine.precision, unmended.graph.measured)[0]
 
 
 class Search:
@@ -97,6 +111,8 @@ class Search:
         likely = [Variant(precision, self._can_be_exact) for precision in first]
         if "fp16" in first:
             likely.insert(first.index("fp16") + 1, Variant("fp16", self._can_be_exact, attention_operator=True))
+        if "level" not in self._best.settings.options:
+            likely.append(likely[0]._replace(level=variants.HIGHEST_LEVEL))
         yield from self._round([self._last_winner or plainest, plainest, *likely])
 
         if self._tried[plainest]["verdict"] in ("inaccurate", "failed"):
@@ -114,20 +130,31 @@ class Search:
         return variant.precision in self._precisions and not (overrides_level or overrides_placement or lacks_profiles)
 
     def _refinements(self) -> list[Variant]:
-        """Variants of the leader, and the other placement for the fastest variant that has Q/DQ on activations."""
+        """The leader with what helped another variant, and the other placement of Q/DQ where that could decide."""
+        if self._leader is None:
+            return []
+        leader = self._leader.variant
+        timed = {
+            variant: statistics.geometric_mean(tried["latency_ms"].values())
+            for variant, tried in self._tried.items()
+            if "latency_ms" in tried
+        }
         found = []
-        timed = {variant: tried["latency_ms"] for variant, tried in self._tried.items() if "latency_ms" in tried}
-        calibrated = [variant for variant in timed if PRECISIONS[variant.precision].quantises_activations]
-        if calibrated and "placement" not in self._model.convert:
-            fastest = min(calibrated, key=lambda variant: statistics.geometric_mean(timed[variant].values()))
-            found.append(fastest._replace(placement=None if fastest.placement else "layers"))
-        if self._leader:
-            leader = self._leader.variant
-            has_attention = any(variant.attention_operator for variant in timed)
-            if has_attention and leader.precision != "fp32":  # builders have no fp32 kernel for it
-                found.append(leader._replace(attention_operator=not leader.attention_operator))
-            if "level" not in self._best.settings.options:
-                found.append(leader._replace(level=None if leader.level else variants.HIGHEST_LEVEL))
+        for variant, latency in timed.items():
+            is_close = latency <= _WITHIN_REACH * timed.get(leader, 0)
+            if (
+                PRECISIONS[variant.precision].quantises_activations
+                and is_close
+                and "placement" not in self._model.convert
+            ):
+                found.append(variant._replace(placement=None if variant.placement else "layers"))
+            sibling = timed.get(variant._replace(attention_operator=False, level=None), 0)
+            if latency >= (1 - racing.LEAST_NOISE) * sibling:
+                continue
+            if variant.attention_operator and leader.precision != "fp32":  # builders have no fp32 kernel for it
+                found.append(leader._replace(attention_operator=True))
+            if variant.level:
+                found.append(leader._replace(level=variant.level))
         return found
 
     def _round(self, proposed: list[Variant]) -> Recipe[None]:
@@ -145,19 +172,25 @@ class Search:
 
     def _build(self, new: list[Variant], is_mending: bool) -> Recipe[list[Contender]]:
         """Build and verify variants side by side. Returns those that may be raced, the plainest first."""
-        recipes = []
+        recipes: list[Recipe[Contender | None]] = []
         for variant in new:
             may_miss = PRECISIONS[variant.precision].quantises_weights and not is_mending
             deadline = None if variant in self._always else self._deadline
             recipes.append(attempt(self._best, variant, self._published, may_miss, deadline))
         contenders = []
-        for variant, ending in zip(new, (yield from Trials(recipes).endings()), strict=True):
+        *endings, _ = yield from Trials([*recipes, self._run_source_early()]).endings()
+        for variant, ending in zip(new, endings, strict=True):
+            assert ending is not None
             if isinstance(ending, Error):
                 self._note_failure(variant, ending)
             elif self._note_built(ending):
                 contenders.append(ending)
         contenders.sort(key=lambda contender: contender.variant.daring)
         return [contender for contender in contenders if not self._is_repeat(contender)]
+
+    def _run_source_early(self) -> Recipe[None]:
+        """Every verification needs the source model's outputs at the corners. They are made while engines build."""
+        yield from verifying.references_for(self._best, self._published, attempt="before-the-search")
 
     def _is_repeat(self, contender: Contender) -> bool:
         """A setting may change nothing for this model or this builder. Such an engine is not raced against itself."""
@@ -186,9 +219,7 @@ class Search:
         built = contender.entrant.built
         if verified is None:
             assert built.graph.measured
-            self._note(
-                variant, "inaccurate", tolerances.misses(engine.model, variant.precision, built.graph.measured)[0]
-            )
+            self._note(variant, "inaccurate", _first_miss(engine, built))
             self._note_error(variant, built.graph.measured, on_gpu=False)
             self._tried[variant]["size"] = engine.history.size_of(built.digest)
             return True
