@@ -30,8 +30,10 @@ TOKENS = 128
 TURNS = 15
 CALLS = 20
 
-compiled = {}
-"""In a model's own process: by batch size, a call of what torch.compile made of it."""
+peers = {batch: {} for batch in BATCHES}
+"""In a model's own process: by batch size and name, the calls that ours are compared with."""
+keep = []
+"""What those calls need to stay alive."""
 
 
 def arrays(model, batch):
@@ -84,9 +86,8 @@ def build_by_hand(model, batch, opset):
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
-    if parser.parse_from_file(str(path.with_suffix(".onnx"))):
-        engine = builder.build_serialized_network(network, builder.create_builder_config())
-        path.with_suffix(".engine").write_bytes(engine)
+    assert parser.parse_from_file(str(path.with_suffix(".onnx")))
+    path.with_suffix(".engine").write_bytes(builder.build_serialized_network(network, builder.create_builder_config()))
 
 
 def compile_with_torch(model):
@@ -95,18 +96,20 @@ def compile_with_torch(model):
     module = torch.compile(half_module(model).cuda().requires_grad_(False), mode="reduce-overhead", dynamic=False)
     for batch in BATCHES:
         inputs = tensors(model, batch, "cuda", half=True)
-        compiled[batch] = lambda inputs=inputs: module(*inputs)
+        peers[batch]["torch.compile"] = lambda inputs=inputs: module(*inputs)
         for _ in range(3):
-            compiled[batch]()
+            module(*inputs)
 
 
-def bare_replay(path, inputs, keep):
-    """A call that replays a static engine as a CUDA graph, with nothing around it. `keep` holds what it needs."""
+def load_by_hand(model, batch, opset):
+    """Add a call that replays a static engine as a CUDA graph, with nothing around it."""
     import tensorrt_rtx as trt
     import torch
 
     from enginebuild.trt.runtime.library import load
 
+    path = by_hand(model, batch, opset).with_suffix(".engine")
+    inputs = tensors(model, batch, "cuda", half=True)
     runtime = trt.Runtime(load("tensorrt-rtx").logger)
     engine = runtime.deserialize_cuda_engine(path.read_bytes())
     context = engine.create_execution_context()
@@ -118,8 +121,8 @@ def bare_replay(path, inputs, keep):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         assert context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
-    keep += [runtime, engine, context, inputs, output]
-    return graph.replay
+    keep.extend([runtime, engine, context, inputs, output])
+    peers[batch][f"opset {opset}"] = graph.replay
 
 
 def time_calls(model):
@@ -136,15 +139,10 @@ def time_calls(model):
     }
     wait = torch.cuda.current_stream().synchronize
     medians = {}
-    keep = []
     for batch in BATCHES:
         inputs = tensors(model, batch, "cuda", half=False)
         calls = {name: lambda engine=engine, inputs=inputs: engine(*inputs) for name, engine in engines.items()}
-        for opset in OPSETS:
-            path = by_hand(model, batch, opset).with_suffix(".engine")
-            if path.exists():  # the parser may refuse opset 23
-                calls[f"opset {opset}"] = bare_replay(path, tensors(model, batch, "cuda", half=True), keep)
-        calls["torch.compile"] = compiled[batch]
+        calls |= peers[batch]
         times = {name: [] for name in calls}
         for _ in range(1 + TURNS):
             for name, call in calls.items():
@@ -177,9 +175,10 @@ def new_process():
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def make_by_hand(model, batch, opset):
+def make_by_hand(process, model, batch, opset):
     own_process(export_by_hand, model, batch, opset)
     own_process(build_by_hand, model, batch, opset)
+    process.submit(load_by_hand, model, batch, opset).result()
 
 
 def prepare(models, processes):
@@ -192,7 +191,11 @@ def prepare(models, processes):
         work.append(threads.submit(make, "--until", "onnx", *(f"{model}:best" for model in models)))
         for model in models:
             opsets = OPSETS[:1] if model == "resnet50" else OPSETS  # it has no attention
-            work += [threads.submit(make_by_hand, model, batch, opset) for batch in BATCHES for opset in opsets]
+            work += [
+                threads.submit(make_by_hand, processes[model], model, batch, opset)
+                for batch in BATCHES
+                for opset in opsets
+            ]
         for each in work:
             each.result()
 

@@ -41,7 +41,7 @@ def excesses(engine: EngineTasks, verified: Verified) -> list[str]:
         where = f" in the profile {profile}" if latency["sizes"] else ""
         if latency["memory"] > budget.get("memory", latency["memory"]):
             found.append(f"its GPU memory{where} is {_over(latency['memory'], budget['memory'])}")
-        if latency["median_ms"] > budget.get("latency", latency["median_ms"]) and not engine.builder.foreign:
+        if latency["median_ms"] > budget.get("latency", latency["median_ms"]) and not _is_timed_elsewhere(engine):
             found.append(f"its latency{where} is {latency['median_ms']:g} ms, and may be {budget['latency']:g} ms")
     return found
 
@@ -56,11 +56,16 @@ def _held(engine: EngineTasks, verified: Verified) -> Verified:
         why = verified.verification["reason"]
     elif len(timed) < max(len(engine.profiles(verified.built.graph)), 1):
         why = "a profile could not be timed"
-    elif engine.builder.foreign and "latency" in budget:
+    elif _is_timed_elsewhere(engine) and "latency" in budget:
         return _unchecked(engine, verified, ["latency"], "this GPU is not the target's")
     else:
         return verified
     return _unchecked(engine, verified, [key for key in ("latency", "memory") if key in budget], why)
+
+
+def _is_timed_elsewhere(engine: EngineTasks) -> bool:
+    """Whether this machine's GPU is another than the target names, so that a latency says nothing of the target."""
+    return bool(engine.builder.gpus) and engine.builder.foreign
 
 
 def _unchecked(engine: EngineTasks, verified: Verified, keys: list[str], why: str) -> Verified:

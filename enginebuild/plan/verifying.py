@@ -162,13 +162,13 @@ def _unverified(engine: EngineTasks, built: Built, reason: str) -> StepError | S
 def _run_or_recall(engine: EngineTasks, built: Built) -> Recipe[GpuRun | None]:
     if not engine.builder.gpus:
         return _earlier_run(engine, built)
-    if run := (yield from run_on_gpu(engine, built)):
+    if run := (yield from _run(engine, built)):
         return run
     earlier = _earlier_run(engine, built)  # `--no-check` excuses no miss that is on record
     return earlier if earlier and tolerances.misses(engine.model, engine.precision, earlier.facts) else None
 
 
-def run_on_gpu(engine: EngineTasks, built: Built) -> Recipe[GpuRun | None]:
+def _run(engine: EngineTasks, built: Built) -> Recipe[GpuRun | None]:
     """Returns None under `--no-check`, unless the cache has the measurements."""
     graph = engine.variant.published if engine.variant else built.graph
     references = yield from references_for(engine, graph, built.candidate.attempt)

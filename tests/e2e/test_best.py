@@ -42,8 +42,9 @@ if "FAKE_FIGURES" in os.environ:
             return {"errors": errors, "worst": {"y": "batch=1"}, "problems": [], "cases": 1, "latency": latency}
 
         def run_race(job):
-            leader, challenger = (of(each)["ms"] for each in job.context["contestants"])
-            return {"turns": [{"leader_ms": [leader] * 4, "challenger_ms": [challenger] * 4}]}
+            figures = [of(each)["ms"] for each in job.context["contestants"]]
+            by_size = zip(*(ms if isinstance(ms, list) else [ms] * len(job.params["sizes"]) for ms in figures))
+            return {"turns": [{"leader_ms": [one] * 4, "challenger_ms": [other] * 4} for one, other in by_size]}
 
         verify.run = run_verify
         bench.run = lambda job: {"latency": run_verify(job)["latency"]}
@@ -127,6 +128,15 @@ def test_a_bolder_variant_must_win_by_more_than_the_noise(project):
     assert verdicts(project) == {"fp16": "chosen", "fp16.exact": "tie"}
 
 
+def test_a_gain_in_one_profile_outweighs_a_loss_in_another_unless_that_is_slower_than_fp16(project):
+    profiles = {"online": {"batch": [1, 1, 2]}, "bulk": {"batch": [2, 4, 4]}}
+    set_up(project, profiles=profiles, tune={"precisions": ["fp16", "bf16", "int4"]}, tolerance={"best": 0.5})
+    figures = {"fp16": [2, 10], "fp16_exact": [1, 8], "bf16_exact": [1.1, 6], "int4_exact": [2.2, 1]}
+    project.make(env=gpu(**{name: {"ms": ms} for name, ms in figures.items()}))
+    assert chosen(project) == "bf16.exact"
+    assert project.manifest[ENGINE]["tried"][-1]["reason"] == "1.10 times as slow as fp16 in the profile online"
+
+
 def test_a_graph_that_misses_is_mended_once_it_has_shown_its_speed(project):
     set_up(project, tune={"precisions": ["fp16", "int4"]}, tolerance={"fp16": 0.11})
     run = project.make(env=gpu(fp16=2, int4_exact=1))
@@ -152,8 +162,9 @@ def test_with_no_gpu_and_no_choice_it_is_unavailable(project):
     set_up(project, precisions=["fp16", "best"])
     assert "No choice is cached" in project.make("-k", code=1).error
     assert "--no-check was given" in project.make("--no-check", "m:best", env=gpu(), code=1).error
-    run = project.run("lock", "--skip-unavailable")
-    assert "skipped engine:m:best:ada: `best` is chosen by" in run.text
+    skipped = project.make("--skip-unavailable").steps["engine:m:best:ada"]
+    assert (skipped["status"], skipped["reasons"][0][:19]) == ("skipped", "`best` is chosen by")
+    assert f"not yet locked: {ENGINE}" in project.run("lock", "--skip-unavailable").text
     assert set(project.manifest) == {"m/m.fp16.onnx", "m/m.fp16.ada.engine", "m/m.best.onnx"}
     statuses = {each["path"]: each["status"] for each in project.run("status", "--json", code=None).json["artifacts"]}
     assert statuses[f"build/{ENGINE}"] == "unavailable"
@@ -208,6 +219,7 @@ def test_new_weights_try_the_last_winner_even_with_no_time(project):
         ("bf16.exact", "chosen"),
         ("fp16", "slower"),
         ("fp16.exact", "out of time"),
+        ("fp16.exact.attention", "out of time"),
     ]
 
 

@@ -60,7 +60,8 @@ def engine_tasks(
 def graph(engine: EngineTasks, variant: Variant, published: Checked, may_miss: bool = False) -> Recipe[Checked]:
     """The variant of the published graph, checked on the CPU and mended if need be. Raises StepError.
 
-    With `may_miss`, a graph that misses is not mended. It is returned with no `reference`, and is only fit to be timed.
+    With `may_miss`, a graph that misses is not mended. It is only fit to be timed, so it comes with no `reference`,
+    and with only the exact profiles, which build fastest.
     """
     tasks = engine.graph
     prepared = published.prepared
@@ -73,21 +74,22 @@ def graph(engine: EngineTasks, variant: Variant, published: Checked, may_miss: b
     converted = yield from named(tasks.convert(prepared, ranges), tasks.name)
 
     check_name = Name("check", tasks.model.name, tasks.label)
-    checked = None
+    profiles = prepared.profiles[engine.target]
     if may_miss:
         measured = yield from tasks.measure(converted, published.reference, check_name, attempt="before-timing")
         if measured and tolerances.misses(tasks.model, tasks.precision, measured):
-            checked = Checked(converted, prepared, None, {"status": "unchecked"}, measured, ranges)
-    if checked is None:
-        try:
-            checked = yield from named(tasks.check(converted, prepared, published.reference, ranges), check_name)
-        except Skip as skip:
-            assert isinstance(skip.value, Checked)
-            checked = skip.value
+            at_opts = prepared._replace(profiles={engine.target: variants.exact_profiles(profiles)})
+            return Checked(converted, at_opts, None, {"status": "unchecked"}, measured, ranges)
+    try:
+        checked = yield from named(tasks.check(converted, prepared, published.reference, ranges), check_name)
+    except Skip as skip:
+        assert isinstance(skip.value, Checked)
+        checked = skip.value
     if not variant.exact_profiles:
         return checked
-    profiles = {engine.target: variants.with_exact_profiles(prepared.profiles[engine.target])}
-    return checked._replace(prepared=prepared._replace(profiles=profiles))
+    return checked._replace(
+        prepared=prepared._replace(profiles={engine.target: variants.with_exact_profiles(profiles)})
+    )
 
 
 def named(recipe: Recipe[Value], name: Name, deadline: float | None = None) -> Recipe[Value]:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from enginebuild.plan.engine import EngineTasks
 
 LEAST_NOISE = 0.02
-"""Two builds of one graph differ by about this much, however steady the timings are."""
+"""A smaller gain does not count, however steady the timings are."""
 
 
 class Entrant(NamedTuple):
@@ -42,10 +42,15 @@ class Comparison(NamedTuple):
     def ratio(self) -> float:
         return statistics.geometric_mean(self.ratios)
 
-    @property
-    def bolder_wins(self) -> bool:
-        """It must be faster over all, and slower at no size."""
-        return self.ratio < 1 - self.noise and max(self.ratios) <= 1 + self.noise
+
+def warm_up(entrant: Entrant) -> Recipe[None]:
+    """Run an engine beside others, so that RTX does not compile its kernels while a race holds the GPU."""
+    engine = entrant.engine
+    params: contracts.BenchParams = {**engine.run_params(entrant.built), "seconds": 0, "specialise": False, "found": {}}
+    step = engine.run_step(kinds.BENCH, params, entrant.built, {})
+    step.name = engine.named("warm-up")
+    step.shares_gpu = True
+    yield from step.result()
 
 
 def race(leader: Entrant, challenger: Entrant, sizes: list[dict[str, int]]) -> Recipe[list[contracts.Turns]]:

@@ -46,6 +46,16 @@ class Contender(NamedTuple):
     """None if its graph misses on the CPU, and has not been mended."""
 
 
+class Placing(NamedTuple):
+    """How a race ended."""
+
+    winner: Contender
+    loser: Contender
+    verdict: Verdict
+    reason: str
+    """These two are the loser's."""
+
+
 def attempt(
     best: EngineTasks, variant: Variant, published: Checked, may_miss: bool, deadline: float | None = None
 ) -> Recipe[Contender]:
@@ -56,10 +66,9 @@ def attempt(
         graph = yield from making.graph(engine, variant, published, may_miss)
         built = yield from building.build(engine, graph)
         if graph.reference is None:
-            run = yield from verifying.run_on_gpu(engine, built)  # RTX compiles its kernels now, and not in a race
-            if run is None or "errors" not in run.facts or run.facts["problems"]:
-                raise Inaccurate(_first_miss(engine, built), built.graph.measured or {})
-            return Contender(variant, Entrant(engine, built, run.facts.get("speedups", {})), None)
+            entrant = Entrant(engine, built, {})
+            yield from racing.warm_up(entrant)
+            return Contender(variant, entrant, None)
         try:
             verified = yield from verifying.verify(engine, built)
         except Skip as skip:
@@ -107,6 +116,7 @@ class Search:
         fallbacks = [each for each in self._precisions if each in variants.FALLBACKS and not is_listed]
         first = [each for each in self._precisions if each not in fallbacks]
         plainest = Variant(min(first, key=lambda each: (each != "fp16", Variant(each).daring)))
+        self._plainest = plainest
         self._always = {plainest, self._last_winner or plainest}
         likely = [Variant(precision, self._can_be_exact) for precision in first]
         if "fp16" in first:
@@ -221,7 +231,6 @@ class Search:
             assert built.graph.measured
             self._note(variant, "inaccurate", _first_miss(engine, built))
             self._note_error(variant, built.graph.measured, on_gpu=False)
-            self._tried[variant]["size"] = engine.history.size_of(built.digest)
             return True
         excesses = budget.excesses(engine, verified)
         self._note(variant, "over budget" if excesses else "chosen", "; ".join(excesses))
@@ -238,25 +247,21 @@ class Search:
         if self._leader is None:
             self._leader = challenger
             return
-        if ranked := (yield from self._race(self._leader, challenger)):
-            self._leader, loser, comparison = ranked
-            self._note(loser.variant, *_why_it_lost(self._leader.variant, comparison))
+        if placing := (yield from self._race(self._leader, challenger)):
+            self._leader = placing.winner
+            self._note(placing.loser.variant, placing.verdict, placing.reason)
 
     def _would_win(self, unmended: Contender) -> Recipe[bool]:
         """Mending only makes an engine slower, so one that loses as it is need not be mended."""
         if self._leader is None:
             return True
-        ranked = yield from self._race(self._leader, unmended)
-        if ranked is None or ranked[0] is unmended:
-            return ranked is not None
-        _, why = _why_it_lost(self._leader.variant, ranked[2])
-        self._tried[unmended.variant]["reason"] += f". It was not mended, as it is {why}"
-        return False
+        placing = yield from self._race(self._leader, unmended)
+        if placing and placing.loser is unmended:
+            self._tried[unmended.variant]["reason"] += f". It was not mended, as it is {placing.reason}"
+        return placing is not None and placing.winner is unmended
 
-    def _race(
-        self, leader: Contender, challenger: Contender
-    ) -> Recipe[tuple[Contender, Contender, racing.Comparison] | None]:
-        """The winner, the loser, and how the bolder of them did. None if the challenger could not be timed."""
+    def _race(self, leader: Contender, challenger: Contender) -> Recipe[Placing | None]:
+        """None if the challenger could not be timed."""
         recipe = racing.race(leader.entrant, challenger.entrant, list(self._opts.values()))
         (turns,) = yield from Trials([recipe]).endings()
         if isinstance(turns, Error):
@@ -271,7 +276,22 @@ class Search:
             self._tried[variant]["latency_ms"] = dict(zip(self._opts, medians, strict=True))
         plainer, bolder = sorted((leader, challenger), key=lambda contender: contender.variant.daring)
         comparison = racing.compare(times[bolder.variant], times[plainer.variant])
-        return (bolder, plainer, comparison) if comparison.bolder_wins else (plainer, bolder, comparison)
+        if comparison.ratio >= 1 - comparison.noise:
+            return Placing(plainer, bolder, *_why_no_faster(plainer.variant, comparison))
+        if slowdown := self._slowdown_from_plainest(bolder.variant, comparison.noise):
+            return Placing(plainer, bolder, "slower", slowdown)
+        return Placing(bolder, plainer, "slower", f"{1 / comparison.ratio:.2f} times as slow as {bolder.variant.name}")
+
+    def _slowdown_from_plainest(self, variant: Variant, noise: float) -> str | None:
+        """A gain in one profile may outweigh a loss in another, but never so far that it is slower than the plainest."""
+        plainest = self._tried[self._plainest]
+        if plainest["verdict"] not in ("chosen", "slower", "tie"):
+            return None
+        for profile, limit in plainest.get("latency_ms", {}).items():
+            ratio = self._tried[variant]["latency_ms"][profile] / max(limit, 1e-6)
+            if ratio > 1 + noise:
+                return f"{ratio:.2f} times as slow as {plainest['name']} in the profile {profile}"
+        return None
 
     def _note(self, variant: Variant, verdict: Verdict, reason: str) -> None:
         tried: Tried = {"name": variant.name, "precision": variant.precision, "verdict": verdict, "reason": reason}
@@ -296,10 +316,7 @@ class Search:
         }
 
 
-def _why_it_lost(winner: Variant, comparison: racing.Comparison) -> tuple[Verdict, str]:
-    slowdown = 1 / comparison.ratio if comparison.bolder_wins else comparison.ratio
-    if comparison.bolder_wins or slowdown > 1 + comparison.noise:
-        return "slower", f"{slowdown:.2f} times as slow as {winner.name}"
-    if max(comparison.ratios) > 1 + comparison.noise:
-        return "slower", f"{max(comparison.ratios):.2f} times as slow as {winner.name} in one profile"
-    return "tie", f"no faster than {winner.name} by more than the noise, {comparison.noise:.0%}"
+def _why_no_faster(plainer: Variant, comparison: racing.Comparison) -> tuple[Verdict, str]:
+    if comparison.ratio > 1 + comparison.noise:
+        return "slower", f"{comparison.ratio:.2f} times as slow as {plainer.name}"
+    return "tie", f"no faster than {plainer.name} by more than the noise, {comparison.noise:.0%}"

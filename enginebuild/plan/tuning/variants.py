@@ -99,11 +99,18 @@ def usable_precisions(tune: TuneSettings, builder: Builder, can_calibrate: bool)
     ]
 
 
+def exact_profiles(profiles: dict[str, Profile]) -> dict[str, Profile]:
+    """For each profile, under its name, one that takes only its opt."""
+    return {
+        name: {dim: [size, size, size] for dim, size in shapes.corners(profile)[1].items()}
+        for name, profile in profiles.items()
+    }
+
+
 def with_exact_profiles(profiles: dict[str, Profile]) -> dict[str, Profile]:
-    """`profiles`, and after them one that takes only the opt of each, unless there is such a profile already."""
+    """`profiles`, and after them each exact profile that is not among them already."""
     found = dict(profiles)
-    for name, profile in profiles.items():
-        exact = {dim: [size, size, size] for dim, size in shapes.corners(profile)[1].items()}
+    for name, exact in exact_profiles(profiles).items():
         if exact not in found.values():
             exact_name = f"{name}-exact"
             while exact_name in found:

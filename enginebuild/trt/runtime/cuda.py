@@ -16,6 +16,8 @@ from enginebuild.errors import StepError, Unavailable
 _OLDEST_CUDA = 12000
 """12.0, as the driver writes it. Every function that is called here is in a driver of that age."""
 
+_DEFAULT_STREAM = 0
+
 _ElapsedTime = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_float), ctypes.c_void_p, ctypes.c_void_p)
 """The C type of cuEventElapsedTime."""
 
@@ -118,12 +120,14 @@ class Device:
 
     def is_capturing(self, stream: int) -> bool:
         """Whether what is put on a stream goes into a CUDA graph, rather than to the GPU."""
+        if stream == _DEFAULT_STREAM:  # it can't be captured
+            return False
         return bool(int(_checked(self._cuda.cuStreamIsCapturing(stream), "ask about a stream")))
 
     def capture(self, enqueue: Callable[[int], None]) -> Any:
         """A CUDA graph, ready to launch, of what `enqueue` puts on the stream that it is given. Nothing runs."""
         cuda = self._cuda
-        stream = self.create_stream()  # the default stream can't be captured
+        stream = self.create_stream()
         mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL  # other threads may go on using CUDA
         graph = None
         try:
