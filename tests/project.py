@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib.metadata
 import json
 import os
 import shutil
@@ -17,6 +18,7 @@ import pytest
 import yaml
 
 REPO = Path(__file__).parent.parent
+BASE = "diskcache filelock fsspec pydantic pydantic-core pyyaml annotated-types typing-extensions typing-inspection"
 PATIENCE = 900
 """Seconds, after which a command is taken to hang."""
 
@@ -141,6 +143,16 @@ def bare_python(folder):
     """An interpreter with no packages, and the folder where they would go."""
     venv.create(folder, symlinks=sys.platform != "win32")
     return next(folder.glob("[bS]*/python*")), next(folder.glob("[lL]ib/**/site-packages"))
+
+
+def base_install(folder):
+    """An interpreter with only the packages that `pull` may need."""
+    python, site = bare_python(folder)
+    for name in BASE.split():
+        distribution = importlib.metadata.distribution(name)
+        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            (site / top).symlink_to(distribution.locate_file(top))
+    return python
 
 
 def wait_until(condition, seconds=120):

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TypedDict
 
 from enginebuild import __version__, spec
-from enginebuild.common.builders import CLASSIC, RTX
+from enginebuild.common.builders import CLASSIC, RTX, RTX_CAPABILITIES
 from enginebuild.common.gpu import Gpu
 from enginebuild.common.installing import CUDA_BINDINGS, OLDEST_DRIVER, driver_suffices
 from enginebuild.core.toolchain import Python
 from enginebuild.errors import Unavailable, UsageError
-from enginebuild.plan.machine import RTX_CAPABILITIES, Machine, NoBuilder, install_advice, installed, platform_of
+from enginebuild.plan.machine import Machine, NoBuilder, install_advice, installed, platform_of
 from enginebuild.spec.resolved import Target
 from enginebuild.store import cache_folder, upkeep
 from enginebuild.store.local import Store

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from enginebuild.common import gpu
-from enginebuild.common.builders import CLASSIC, RTX
+from enginebuild.common.builders import CLASSIC, RTX, RTX_CAPABILITIES
 from enginebuild.common.gpu import Gpu
 from enginebuild.core import toolchain
 from enginebuild.core.toolchain import Python
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from enginebuild.common.installing import Platform
 
 OLDEST = {CLASSIC: (10, 3), RTX: (1, 4)}
-RTX_CAPABILITIES = (75, 80, 86, 89, 120, 121)
-"""The compute capabilities that RTX can build for without the card."""
 
 Host = tuple[Python, list[Gpu]]
 """An interpreter, and the GPUs of its machine."""

@@ -1,6 +1,5 @@
 """The lock file, and what is pulled by it."""
 
-import importlib.metadata
 import json
 import os
 import shutil
@@ -10,9 +9,8 @@ import sys
 import pytest
 
 from tests.models import ADA, AMPERE, hooked, linear, onnx_model
-from tests.project import REPO, bare_python
+from tests.project import REPO, base_install
 
-BASE = "diskcache filelock fsspec pydantic pydantic-core pyyaml annotated-types typing-extensions typing-inspection"
 TARGETS = {"ada": ADA, "ampere": AMPERE}
 ENGINE = "build/m/m.fp16.ada.engine"
 
@@ -97,11 +95,7 @@ def test_comments_and_lfs_pointers_are_no_drift(checkout):
 
 def test_pull_needs_no_inputs_and_neither_torch_nor_tensorrt(origin, checkout, tmp_path):
     strip(checkout)
-    python, site = bare_python(tmp_path / "bare")
-    for name in BASE.split():
-        distribution = importlib.metadata.distribution(name)
-        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
-            (site / top).symlink_to(distribution.locate_file(top))
+    python = base_install(tmp_path / "bare")
     command = [python, "-m", "enginebuild", "pull", "--target", "ada"]
     subprocess.run(command, cwd=checkout.root, env={**checkout.env, "PYTHONPATH": str(REPO)}, check=True)
     assert checkout.manifest == {"m/m.fp16.ada.engine": origin.manifest["m/m.fp16.ada.engine"]}
