@@ -14,6 +14,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_remote(parser)
     flags.add_json(parser)
     parser.add_argument("--onnx", action="store_true", help="the ONNX files too")
+    about = "only the engines that this machine's GPUs can run, or that GPU: a name such as L4, or sm89"
+    parser.add_argument("--for-gpu", nargs="?", const="", metavar="NAME", help=about)
     parser.add_argument("--require-verified", action="store_true", help="refuse engines that were never run on a GPU")
     parser.add_argument("--require-checked", action="store_true", help="refuse artifacts that were never checked")
 
@@ -24,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _pull(args: argparse.Namespace, file: str | None, options: Options) -> Answer:
     with flags.open_session(file, options) as session:
-        outcome = pull(session, with_graphs=args.onnx)
+        outcome = pull(session, with_graphs=args.onnx, for_gpu=args.for_gpu)
     lines = [f"pulled {report.path}" for report in outcome.having("restored")]
     lines += outcome.notes
     if not lines:

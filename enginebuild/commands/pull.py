@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from enginebuild.commands import unchecked
@@ -35,26 +36,43 @@ def wanted(session: Session, kinds: Collection[str] = ()) -> list[str]:
     return [path for path, name in every if name.kind in kinds and (name.model, name.precision, name.target) in chosen]
 
 
-def pull(session: Session, with_graphs: bool) -> Outcome:
-    """For a serving host, where inputs may be absent."""
-    return _restore(session, wanted(session, ENGINES + GRAPHS if with_graphs else ENGINES), judge.SERVING)
+def pull(session: Session, with_graphs: bool, for_gpu: str | None = None) -> Outcome:
+    """For a serving host, where inputs may be absent. `for_gpu` is a GPU's name, or empty for this machine's."""
+    paths = wanted(session, ENGINES + GRAPHS if with_graphs else ENGINES)
+    if for_gpu is not None:
+        from enginebuild.commands import for_gpu as choice
+
+        paths = choice.suitable(session, paths, for_gpu)
+    return _restore(session, paths, judge.SERVING)
 
 
 def make_locked(session: Session) -> Outcome:
     return _restore(session, wanted(session), judge.SERVING if session.options.start else judge.RESTORING)
 
 
-def _restore(session: Session, paths: list[str], standard: judge.Standard) -> Outcome:
-    """Unless every artifact is current and can be had, nothing is placed."""
-    folder = session.folder
+def pinned(session: Session, paths: list[str], standard: judge.Standard) -> list[Artifact]:
+    """The lock file's artifacts at `paths`. Raises Error unless all are current, and are what the flags require."""
     session.existing_lock()
-    artifacts = _pinned(session.judge, paths, standard)
-    for causes in session.judge.locked(paths, standard - {"builder", "runtime"}).values():
-        session.listener.warn(f"{causes[0].text}: its engines will not load under that version")
+    artifacts = _current(session.judge, paths, standard)
     unverified = [made.path for made in artifacts if made.details.get("verified") is False]
     if session.options.require_verified and unverified:
         raise Error(f"{unverified[0]} was never run on a GPU, and --require-verified was given")
     unchecked.warn_or_fail(session, [session.lock.artifacts[path]["manifest"] for path in paths])
+    return artifacts
+
+
+def fetch(session: Session, needed: Mapping[str, str]) -> dict[str, Path]:
+    """For each path of the output folder, a file with its digest. Raises Error if one can't be had."""
+    found = threads.each(lambda path: _fetch(session, path, needed[path]), list(needed))
+    return dict(zip(needed, found, strict=True))
+
+
+def _restore(session: Session, paths: list[str], standard: judge.Standard) -> Outcome:
+    """Unless every artifact is current and can be had, nothing is placed."""
+    folder = session.folder
+    artifacts = pinned(session, paths, standard)
+    for causes in session.judge.locked(paths, standard - {"builder", "runtime"}).values():
+        session.listener.warn(f"{causes[0].text}: its engines will not load under that version")
     reports = [_report(session, made) for made in artifacts]
     departed = folder.departed(session.judge.expected)
     if session.options.dry_run:
@@ -66,13 +84,13 @@ def _restore(session: Session, paths: list[str], standard: judge.Standard) -> Ou
     folder.refuse_obstacles(artifacts, session.judge.checkout.declared_inputs())
     session.connect(only_reads=True)
     needed = {path: made.files[path] for made in artifacts for path in folder.misplaced(made.files)}
-    threads.each(lambda path: _fetch(session, path, needed[path]), list(needed))
+    fetch(session, needed)
     is_listed = all(folder.is_listed(made) and made.path not in folder.records for made in artifacts)
     if is_listed and not needed and not departed and not session.judge.stale_published(folder, paths):
         return Outcome(reports, artifacts)
     with folder.locked():
         now = session.judge_now()  # a download takes time, and a newer release may have been pulled meanwhile
-        if _pinned(now, paths, standard) != artifacts:
+        if _current(now, paths, standard) != artifacts:
             raise Error(f"{session.lock_path.name} changed meanwhile, so nothing was placed: run this again")
         departed = folder.departed(now.expected)
         change = Change(
@@ -88,7 +106,7 @@ def _restore(session: Session, paths: list[str], standard: judge.Standard) -> Ou
     return Outcome(reports, artifacts, left_notes(session, left, departed))
 
 
-def _pinned(current: judge.Judge, paths: list[str], standard: judge.Standard) -> list[Artifact]:
+def _current(current: judge.Judge, paths: list[str], standard: judge.Standard) -> list[Artifact]:
     """The lock file's artifacts at `paths`. Raises Error unless all are current."""
     if stale := current.locked(paths, standard):
         raise Error(judge.complaint(current.lock, stale))
@@ -108,13 +126,15 @@ def _report(session: Session, made: Artifact) -> Report:
     return report
 
 
-def _fetch(session: Session, path: str, digest: str) -> None:
+def _fetch(session: Session, path: str, digest: str) -> Path:
     try:
-        session.store.need(digest)
+        return session.store.need(digest)
     except Lost:
         remote = session.store.remote
         where = "no remote is set (--remote URL)"
         if remote:
             fix = "check that address, and that `enginebuild lock` was given it"
+            if remote.url.startswith("oci://"):
+                fix = "check that the image was pushed from this lock file, with this goal. It has no ONNX files"
             where = remote.trouble or f"the remote {urls.public(remote.url)} has no sound copy: {fix}"
         raise Error(f"can't restore {session.shown(path)}: it is not in the cache, and {where}") from None
