@@ -30,6 +30,8 @@ COMMANDS = {
     "lock": "pin artifacts and their inputs in engines.lock",
     "diff": "say what changed between two lock files, and why",
     "pull": "fetch the pinned artifacts, building nothing",
+    "push": "write the pinned engines to a registry, as a container image",
+    "inspect": "say what an engine file is, and whether it loads here",
     "init": "write a first spec",
     "validate": "check a spec, building nothing",
     "schema": "print the spec's JSON Schema",

@@ -12,6 +12,7 @@ MODULES = {
     "local": "enginebuild.store.remotes.folder",
     "http": "enginebuild.store.remotes.http",
     "https": "enginebuild.store.remotes.http",
+    "oci": "enginebuild.store.remotes.oci",
     "s3": "enginebuild.store.remotes.s3",
     "s3a": "enginebuild.store.remotes.s3",
 }

@@ -109,6 +109,7 @@ def load_engine(
 ) -> Engine:
     """Load a TensorRT or TensorRT-RTX engine, whoever built it.
 
+    path:        an engine's file; or a model's folder, for the engine in it that suits this GPU and builder.
     device:      the GPU's index; by default the current one.
     plugins:     plugin libraries to load first.
     cache:       RTX's runtime cache; by default `path` + ".cache", if there is one.
@@ -118,6 +119,10 @@ def load_engine(
     cuda_graphs: replay a repeated shape as a CUDA graph. By default it is on, unless `verify` found that wrong.
     """
     path = Path(path)
+    if path.is_dir():
+        from enginebuild.trt.runtime import choice
+
+        path = choice.choose(path, device)
     hints = _manifest_hints(path)
     plugin_paths = [Path(plugins)] if isinstance(plugins, str | os.PathLike) else [Path(each) for each in plugins]
     deserialised = DeserialisedEngine(path, device, plugin_paths, host_code, hints.built_for, hints.profile_names)
