@@ -125,7 +125,7 @@ class Image(NamedTuple):
     config: Config
 
     def files(self) -> dict[str, StoredFile]:
-        """The files that `push` put in it, by SHA-256."""
+        """The files that `push` put in it, by SHA-256. Of two copies, it has the one in the lower layer."""
         layers = dict(zip(self.config.rootfs.diff_ids, self.layers, strict=False))
         found: dict[str, StoredFile] = {}
         for entry in self.config.history or []:
@@ -135,7 +135,8 @@ class Image(NamedTuple):
             if note.version > FORMAT:
                 raise Unavailable("a newer release pushed it: upgrade enginebuild")
             if layer := layers.get(note.diff_id):
-                found |= {sha256: StoredFile(layer.digest, name) for name, sha256 in note.files.items()}
+                for name, sha256 in note.files.items():
+                    found.setdefault(sha256, StoredFile(layer.digest, name))
         return found
 
 

@@ -15,15 +15,22 @@ _DEPTH = 5
 _KEYS = {"path", "model", "precision", "target", "sha256", "size", "builder", "builder_version", "inputs", "outputs"}
 
 
-def engines(folder: Path) -> dict[Path, ManifestEntry]:
-    """The entry of each engine, by its real path, in the manifests in `folder` and above it. The nearest wins."""
+def entries(folder: Path) -> dict[Path, ManifestEntry]:
+    """Each entry, by its file's real path, of the manifests in `folder` and above it. The nearest wins.
+
+    An entry may lack any key but `path`.
+    """
     found: dict[Path, ManifestEntry] = {}
     for start in dict.fromkeys([Path(os.path.abspath(folder)), folder.resolve()]):
         for parent in [start, *start.parents][:_DEPTH]:
             try:
                 for entry in json.loads((parent / "manifest.json").read_bytes())["artifacts"]:
-                    if entry.keys() >= _KEYS:
-                        found.setdefault((parent / entry["path"]).resolve(), entry)
-            except (OSError, ValueError, KeyError, TypeError, AttributeError):
+                    found.setdefault((parent / entry["path"]).resolve(), entry)
+            except (OSError, ValueError, KeyError, TypeError):
                 continue
     return found
+
+
+def engines(folder: Path) -> dict[Path, ManifestEntry]:
+    """Those of `entries` that describe an engine in full."""
+    return {path: entry for path, entry in entries(folder).items() if entry.keys() >= _KEYS}
