@@ -1,6 +1,6 @@
 """Load an engine and call it. This is for serving hosts, so it needs only numpy, cuda-bindings and TensorRT."""
 
-import json
+import contextlib
 import os
 import warnings
 import weakref
@@ -11,13 +11,11 @@ from typing import Any, NamedTuple
 
 from enginebuild.common import gpu
 from enginebuild.store import digests, files
+from enginebuild.trt.runtime import listed
 from enginebuild.trt.runtime.context import ExecutionContext, Speedups
 from enginebuild.trt.runtime.deserialised import DeserialisedEngine, Range, Tensor
 from enginebuild.trt.runtime.errors import InputError
 from enginebuild.trt.runtime.memory import TorchMemory, as_array, is_torch_tensor
-
-_MANIFEST_DEPTH = 5
-"""How many folders above an engine its manifest may be. An engine in a Triton repository is the deepest."""
 
 
 class Engine:
@@ -183,23 +181,17 @@ class _ManifestHints(NamedTuple):
 
 def _manifest_hints(path: Path) -> _ManifestHints:
     """What the nearest manifest says of this file. An engine runs without one, so a bad one is ignored."""
-    path = path.absolute()
-    for folder in list(path.parents)[:_MANIFEST_DEPTH]:
-        try:
-            manifest = json.loads((folder / "manifest.json").read_bytes())
-            for artifact in manifest["artifacts"]:
-                if folder / artifact["path"] != path or artifact["size"] != path.stat().st_size:
-                    continue
-                built_for = artifact.get("gpu")
-                found = artifact.get("verification", {})
-                return _ManifestHints(
-                    built_for=f"{built_for} (target {artifact.get('target')})" if built_for else None,
-                    profile_names=list(artifact.get("profiles") or ()),
-                    out_of_date=artifact.get("up_to_date") is False,
-                    sha256=artifact.get("sha256"),
-                    cuda_graphs=found.get("cuda_graphs") != "wrong",
-                    specialised_on=gpu.name_in(found["gpu"]) if found.get("specialised") == "right" else None,
-                )
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            continue
+    entry = listed.entries(path.parent).get(path.resolve())
+    with contextlib.suppress(OSError, KeyError, TypeError, AttributeError):
+        if entry and entry["size"] == path.stat().st_size:
+            built_for = entry.get("gpu")
+            found: Mapping[str, object] = entry.get("verification", {})
+            return _ManifestHints(
+                built_for=f"{built_for} (target {entry.get('target')})" if built_for else None,
+                profile_names=list(entry.get("profiles") or ()),
+                out_of_date=entry.get("up_to_date") is False,
+                sha256=entry.get("sha256"),
+                cuda_graphs=found.get("cuda_graphs") != "wrong",
+                specialised_on=gpu.name_in(str(found["gpu"])) if found.get("specialised") == "right" else None,
+            )
     return _ManifestHints()
