@@ -114,6 +114,8 @@ def _explained(doing: str, url: str) -> Iterator[None]:
     """Turn a failure of a registry or the network into an Error."""
     try:
         yield
+    except FileNotFoundError as error:  # the registry's own words say what it lacks, such as the repository
+        raise Error(f"{doing}: {error}") from None
     except (Unavailable, OSError, HTTPException) as error:
         raise Error(f"{doing}: {transport.describe(error, url)}") from None
 

@@ -117,6 +117,7 @@ def test_names(typed, name):
     [
         ("127.0.0.1:9/engines:v1", "an image is named oci://HOST"),
         ("oci://127.0.0.1:9", "an image is named oci://HOST"),
+        ("oci://127.0.0.1:99999/engines", "a port is at most"),
         ("oci://127.0.0.1:9/Team/engines:v1", "only lower-case"),
         ("oci://127.0.0.1:9/engines:feature/x", "a tag has"),
         ("oci://127.0.0.1:9/engines:", "a tag has"),

@@ -50,7 +50,7 @@ class Connection:
         path: str,
         headers: Mapping[str, str] = {},
         body: Body | None = None,
-        seconds: float = transport.STALL_SECONDS,
+        seconds: float = transport.READ_SECONDS,
     ) -> HTTPResponse:
         """A successful response, which the caller closes. `path` is from the repository's URL, or is a whole URL.
 

@@ -56,6 +56,8 @@ def parse(url: str) -> Reference:
         raise ValueError("credentials come from Docker's config, and not from the URL: run `docker login`")
     if not re.fullmatch(_HOST, host) or not repository:
         raise ValueError(f"an image is named {SCHEME}HOST/REPOSITORY:TAG")
+    if (port := re.search(r":([0-9]+)$", host)) and int(port[1]) > 0xFFFF:
+        raise ValueError("a port is at most 65535")
     if not re.fullmatch(f"{_COMPONENT}(/{_COMPONENT})*", repository):
         raise ValueError("a repository's name has only lower-case letters and digits, with . _ - or / between them")
     if colon and not re.fullmatch(_TAG, tag):

@@ -39,7 +39,7 @@ class Repository:
 
     def open_blob(self, digest: str) -> HTTPResponse:
         """The caller checks what it reads, and closes it."""
-        return self._connection.request("GET", f"blobs/{digest}", seconds=transport.READ_SECONDS)
+        return self._connection.request("GET", f"blobs/{digest}")
 
     def blob_chunks(self, digest: str) -> Iterator[bytes]:
         with self.open_blob(digest) as response:
@@ -74,10 +74,10 @@ class Repository:
 
     def put_manifest(self, version: str, media_type: str, data: bytes) -> None:
         headers = {"Content-Type": media_type, "Content-Length": str(len(data))}
-        self._connection.request("PUT", f"manifests/{version}", headers, lambda: [data]).close()
+        self._connection.request("PUT", f"manifests/{version}", headers, lambda: [data], transport.STALL_SECONDS).close()
 
     def _document(self, path: str, headers: dict[str, str], version: str) -> bytes:
-        with self._connection.request("GET", path, headers, seconds=transport.READ_SECONDS) as response:
+        with self._connection.request("GET", path, headers) as response:
             data = response.read(_LARGEST_DOCUMENT)
         if version.startswith("sha256:") and digest_of(data) != version:
             raise Unavailable(f"the registry's copy of {version[:19]} is corrupt")
