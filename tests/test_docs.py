@@ -56,6 +56,11 @@ def example(tmp_path_factory):
 @pytest.mark.parametrize("block", blocks("yaml"))
 def test_specs_are_valid(block, tmp_path):
     document = yaml.safe_load(block)
+    if "apiVersion" in document:  # for Kubernetes
+        pod = document["spec"]["template"]["spec"]
+        mounted = {mount["name"] for container in pod["containers"] for mount in container["volumeMounts"]}
+        assert mounted == {volume["name"] for volume in pod["volumes"] if "reference" in volume["image"]}
+        return
     if "jobs" in document:
         if not ACTIONLINT:
             pytest.skip("needs actionlint, which .ci/run installs")

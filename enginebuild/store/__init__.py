@@ -7,6 +7,7 @@
     timing.py           what has been measured on each kind of GPU
     upkeep.py           measure, verify and shrink the store
     remotes/            Remote: a cache that machines share
+    oci/                container images and registries
     sharing.py          upload blobs and results to a remote
     timing_sharing.py   exchange timing data with a remote
     pin_notes.py        note on a remote when its blobs were pinned
