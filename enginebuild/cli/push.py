@@ -15,6 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flag("--base", metavar="IMAGE", help="put the engines on top of this image, such as Triton's")
     flag("--remote", metavar="URL", help="the shared cache, for engines that are not on this machine")
     flag("--require-verified", action="store_true", help="refuse engines that were never run on a GPU")
+    flag("--require-checked", action="store_true", help="refuse artifacts that were never checked")
 
 
 def run(args: argparse.Namespace) -> int:

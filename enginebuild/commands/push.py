@@ -72,7 +72,7 @@ def push(session: Session, url: str, base_name: str | None) -> Pushed:
     paths = pull.wanted(session, pull.ENGINES)
     artifacts = pull.pinned(session, paths, judge.SERVING)
     base = _read_base(base_reference) if base_reference else None
-    session.connect()
+    session.connect(only_reads=True)
     sources = pull.fetch(session, {path: digest for made in artifacts for path, digest in made.files.items()})
 
     entries = [session.lock.artifacts[path]["manifest"] for path in sorted(paths)]

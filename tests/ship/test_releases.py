@@ -1,5 +1,6 @@
 """Releases through a real registry, and what goes wrong on the way."""
 
+import copy
 import hashlib
 import json
 import shutil
@@ -12,7 +13,7 @@ from enginebuild.commands.push import push
 from enginebuild.errors import Error
 from tests.models import linear
 from tests.project import REPO, base_install, wait_until
-from tests.ship.conftest import BIG, Recorder
+from tests.ship.conftest import BIG, MODELS, TARGETS, Recorder
 
 ENGINE = "m/m.fp16.ada.engine"
 
@@ -32,42 +33,50 @@ def published(project):
     return {path: project.digest(f"build/{path}") for path in locked_files(project)}
 
 
-def test_two_releases_and_a_rollback(ci, host, registry, tmp_path):
+def test_two_releases_and_a_rollback(released, ci, host, registry, tmp_path):
     python = base_install(tmp_path / "bare")
 
-    def deploy(lock, tag):
-        shutil.copy(lock, host / "engines.lock")
+    def deploy(release, tag):
+        for name in ("engines.yaml", "engines.lock"):
+            shutil.copy(release / name, host / name)
         shutil.rmtree(host.cache, ignore_errors=True)
         command = [python, "-m", "enginebuild", "pull", "--remote", registry.url(f"engines:{tag}")]
         return subprocess.run(command, cwd=host.root, env={**host.env, "PYTHONPATH": str(REPO)}, capture_output=True)
 
-    first = ci.run("push", registry.url("engines:v1"), "--json").json
+    first = ci.run("push", registry.url("engines:v1"), "--require-checked", "--json").json
     assert all(layer["uploaded"] for layer in first["layers"])
-    shutil.copy(ci / "engines.lock", ci / "v1.lock")
-    assert deploy(ci / "v1.lock", "v1").returncode == 0
+    assert deploy(released, "v1").returncode == 0
     first_files = published(host)
-    assert first_files == locked_files(ci)
+    assert first_files == locked_files(released)
 
     ci.write("m.onnx", linear(1))
+    models = copy.deepcopy(MODELS)
+    models["m"]["targets"]["ada"]["triton"] |= {"version": 2, "keep": 2}
+    ci.spec(models, targets=TARGETS)
     assert "m.onnx changed" in ci.run("push", registry.url("engines:v2"), code=1).err
     ci.run("lock", env={"CUDA_VISIBLE_DEVICES": ""})
+    changes = ci.run("diff", released / "engines.lock", "--json").json["artifacts"]
+    changed = {each["path"] for each in changes if each["status"] != "unchanged" and each["kind"] != "onnx"}
     before = len(registry.uploads())
     second = ci.run("push", registry.url("engines:v2"), "--json").json
+    assert {layer["path"] for layer in second["layers"] if layer["uploaded"]} == {*changed, "manifest.json"}
     assert [layer["path"] for layer in second["layers"] if not layer["uploaded"]] == [BIG]
     new = {layer["digest"] for layer in second["layers"]} - {layer["digest"] for layer in first["layers"]}
     config = json.loads(registry.crane("manifest", "@/engines:v2"))["config"]["digest"]
     wait_until(lambda: config in registry.uploads())
     assert sorted(registry.uploads()[before:]) == sorted([*new, config])
 
-    wrong_tag = deploy(ci / "engines.lock", "v1")
+    wrong_tag = deploy(ci, "v1")
     assert wrong_tag.returncode == 1
     assert b"check that the image was pushed from this lock file" in wrong_tag.stderr
-    assert published(host) == first_files
-    assert deploy(ci / "engines.lock", "v2").returncode == 0
-    assert published(host) == locked_files(ci) != first_files
+    assert {path: host.digest(f"build/{path}") for path in first_files} == first_files
+    assert deploy(ci, "v2").returncode == 0
+    assert published(host) == locked_files(ci)
+    assert published(host)["triton/ada/m/1/model.plan"] == first_files[ENGINE] != published(host)[ENGINE]
 
-    assert deploy(ci / "v1.lock", "v1").returncode == 0
+    assert deploy(released, "v1").returncode == 0
     assert published(host) == first_files
+    assert not (host / "build/triton/ada/m/2").exists()
     host.assert_sound()
 
 

@@ -74,7 +74,9 @@ class Repository:
 
     def put_manifest(self, version: str, media_type: str, data: bytes) -> None:
         headers = {"Content-Type": media_type, "Content-Length": str(len(data))}
-        self._connection.request("PUT", f"manifests/{version}", headers, lambda: [data], transport.STALL_SECONDS).close()
+        self._connection.request(
+            "PUT", f"manifests/{version}", headers, lambda: [data], transport.STALL_SECONDS
+        ).close()
 
     def _document(self, path: str, headers: dict[str, str], version: str) -> bytes:
         with self._connection.request("GET", path, headers) as response:
