@@ -59,6 +59,7 @@ class BuiltFor(NamedTuple):
     """Of the GPU that built it, if it took one."""
     platform: str | None = None
     precision: str | None = None
+    """For `best`, the one that was chosen."""
     hardware_compatibility: str | None = None
     version_compatible: bool = False
 
@@ -75,7 +76,7 @@ class BuiltFor(NamedTuple):
             capabilities if capabilities or described == "portable" else None,
             card_name=gpu.name_in(described) if is_identity else None,
             platform=entry.get("platform"),
-            precision=entry["precision"],
+            precision=entry["chosen"]["precision"] if "chosen" in entry else entry["precision"],
             hardware_compatibility=options.get("hardware_compatibility"),
             version_compatible=options.get("version_compatible", False),
         )

@@ -102,6 +102,7 @@ def test_a_mixed_fleet_of_rtx_engines(project, builder, tmp_path):
         pytest.skip("only RTX builds for a GPU that is not here")
     other = 86 if gpu.visible()[0].sm != 86 else 89
     targets = {"here": {"gpu": "local"}, "other": {"gpu": f"sm{other}"}, "any": {}}
+    targets = {name: {"builder": RTX, **keys} for name, keys in targets.items()}
     project.write("m.onnx", model(LINEAR))
     project.spec({"m": MODEL}, targets=targets)
     project.run("lock")

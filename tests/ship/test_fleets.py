@@ -39,6 +39,7 @@ ON_AMPERE = {"m/m.fp16.ampere.engine", "m/m.fp16.any.engine"}
         (RTX, dict.fromkeys(["L4", "L40S", "A10"], Fit.PORTABLE)),
         (RTX | {"builder_version": "1.5.0.114"}, dict.fromkeys(["L4", "L40S", "A10", "H100"], Fit.PORTABLE)),
         (RTX | {"precision": "fp8"}, dict.fromkeys(["L4", "L40S"], Fit.PORTABLE)),
+        (RTX | {"precision": "best", "chosen": {"precision": "fp8"}}, dict.fromkeys(["L4", "L40S"], Fit.PORTABLE)),
         (RTX | {"gpu": "sm75"}, {"T4": Fit.CAPABILITY}),
         (RTX | {"gpu": "sm75, sm86"}, dict.fromkeys(["T4", "A10"], Fit.SEVERAL)),
     ],

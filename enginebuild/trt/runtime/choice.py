@@ -10,7 +10,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from enginebuild.common import words
+from enginebuild.common import precisions, words
 from enginebuild.common.compatibility import BuiltFor, Card, Fit
 from enginebuild.errors import Unavailable
 from enginebuild.trt.runtime import header, library, listed
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from enginebuild.outputs.formats import ManifestEntry
 
 _SUFFIXES = (".engine", ".plan", ".trt")
-_PREFERRED = "best"
-"""The precision that wins among engines that suit equally. Any other choice between precisions is the user's."""
 
 
 class _Offered(NamedTuple):
@@ -30,12 +28,13 @@ class _Offered(NamedTuple):
 
     path: Path
     model: str
+    precision: str | None
     built: BuiltFor
     is_out_of_date: bool = False
 
     def rank(self, card: Card) -> tuple[bool, Fit, bool]:
-        """The lowest wins."""
-        return self.is_out_of_date, self.built.fit(card), self.built.precision != _PREFERRED
+        """The lowest wins. `best` settles a tie, and any other choice between precisions is the user's."""
+        return self.is_out_of_date, self.built.fit(card), self.precision != precisions.BEST
 
 
 def choose(folder: Path, device: int | None = None) -> Path:
@@ -109,10 +108,11 @@ def _offer(path: Path, entry: ManifestEntry | None) -> _Offered:
     if entry and entry["size"] != path.stat().st_size:
         raise NotAnEngine(f"{path.name}: it is not the file that the manifest lists")
     if entry:
-        return _Offered(path, entry["model"], BuiltFor.of(entry), entry.get("up_to_date") is False)
+        return _Offered(path, entry["model"], entry["precision"], BuiltFor.of(entry), entry.get("up_to_date") is False)
     parts = path.stem.rsplit(".", 2)  # ours are named MODEL.PRECISION.TARGET
     precision = parts[1] if len(parts) == 3 else None
-    return _Offered(path, parts[0], BuiltFor(found.builder, found.version, found.capabilities, precision=precision))
+    built = BuiltFor(found.builder, found.version, found.capabilities, precision=precision)
+    return _Offered(path, parts[0], precision, built)
 
 
 def _is_named_as_engine(path: Path) -> bool:

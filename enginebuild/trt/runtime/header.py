@@ -50,7 +50,7 @@ def read(path: Path) -> Header:
 
 
 def _rtx_capabilities(start: bytes, version: list[int]) -> tuple[int, ...] | None:
-    """The bits were read off engines of RTX 1.4, 1.5 and 1.7. Older and newer layouts are not guessed at."""
+    """The bits were read off engines of RTX 1.4 and 1.7. Older and newer layouts are not guessed at."""
     if not [1, 4] <= version[:2] <= [1, 7] or len(start) < _RTX_GPUS.size:
         return None
     listed = [sm for sm in RTX_CAPABILITIES if sm != 121 or version[:2] >= [1, 5]]
