@@ -283,7 +283,7 @@ class Search:
         return Placing(bolder, plainer, "slower", f"{1 / comparison.ratio:.2f} times as slow as {bolder.variant.name}")
 
     def _slowdown_from_plainest(self, variant: Variant, noise: float) -> str | None:
-        """A gain in one profile may outweigh a loss in another, but never so far that it is slower than the plainest."""
+        """A gain in one profile may outweigh a loss in another, unless it is then slower than the plainest."""
         plainest = self._tried[self._plainest]
         if plainest["verdict"] not in ("chosen", "slower", "tie"):
             return None
