@@ -23,6 +23,7 @@ SECTIONS = {
     "A target": "Target",
     "`torch`": "Torch",
     "`huggingface`": "_Hub",
+    "`timm`": "_Timm",
     "A file by URL": "_File",
     "`call`": "Call",
     "`export`": "Export",

@@ -203,6 +203,8 @@ class FetchParams(TypedDict, total=False):
 
     repo: str
     revision: str
+    library: Literal["timm"]
+    """Set if `repo` is a name in that library's own list, which says where on the hub the weights are."""
     url: str
     """Without its password."""
     sha256: str | None
@@ -212,6 +214,8 @@ class FetchParams(TypedDict, total=False):
 
 class FetchFacts(TypedDict, total=False):
     commit: str
+    repo: str
+    """Only where `library` found it."""
     sha256: str
 
 
@@ -532,10 +536,41 @@ class TimingIdentity(TypedDict):
     cuda: str
 
 
-class DescribeParams(TypedDict, total=False):
-    """With none of these keys, the model is the ONNX file of the input `source`."""
+class WantedRepository(TypedDict):
+    """A name or a folder that `init` was given."""
 
     repo: str
+    revision: str
+    subfolder: str
+
+
+class FoundRepository(TypedDict):
+    """What a repository holds, going by the names of its files."""
+
+    library: Literal["transformers", "timm", "diffusers", "onnx"]
+    files: settings.HubFiles
+    """For an adapter, these are its base's."""
+    revision: str
+    """The branch, tag or commit of `files`, as a spec should have it."""
+    has_weights: bool
+    has_processor: bool
+    adapter: NotRequired[settings.HubFiles]
+    adapter_has_processor: NotRequired[bool]
+    onnx: NotRequired[str]
+    """The URL or the path of the ONNX file."""
+
+
+class DescribeParams(TypedDict, total=False):
+    """`find` asks what a repository holds. The others ask what a model takes.
+
+    An ONNX file is at `path`, or else is the input `source`.
+    """
+
+    find: WantedRepository
+    found: FoundRepository
+    args: dict[str, object]
+    """For the library that loads `found`, as is `weights`."""
+    weights: str
     torch: TorchModel
     path: str
 
@@ -544,13 +579,28 @@ class GuessedInput(TensorInfo, total=False):
     range: list[float]
 
 
-class DescribeFacts(TypedDict):
+class GuessedModel(TypedDict):
+    """One model of a spec."""
+
     inputs: list[GuessedInput]
     outputs: list[str]
     ranges: NotRequired[dict[str, list[int]]]
     """The min, opt and max that suit some of the dimensions."""
-    hub_class: NotRequired[str]
-    """The class of transformers that loads a hub model."""
+    source: NotRequired[dict[str, object]]
+    """More keys for the section of its source, such as `class`."""
+    part: NotRequired[str]
+    """What ends its name, where a repository gives several."""
     call: NotRequired[settings.CallSettings]
+    image: NotRequired[settings.ImageSettings]
+    """How a picture becomes its input."""
+    notes: NotRequired[list[str]]
+    """What the user should know or do."""
     failed: NotRequired[bool]
     """Whether the model ran on none of the guessed inputs."""
+
+
+class DescribeFacts(TypedDict, total=False):
+    """It has `found` after `find`, and else `models`."""
+
+    found: FoundRepository
+    models: list[GuessedModel]

@@ -104,6 +104,8 @@ class HubFiles(TypedDict):
     revision: NotRequired[str]
     """A commit. Left out for a folder."""
     subfolder: NotRequired[str]
+    timm: NotRequired[Literal["listed", "saved"]]
+    """For a model of timm: whether `repo` is a name in timm's own list, or has a config.json that timm saved."""
 
 
 class Preprocess(TypedDict, total=False):

@@ -40,7 +40,9 @@ class DataSet(NamedTuple):
         if "preprocess" not in self.settings:
             return ()
         decoders = _PACKAGES.get(datafiles.kind_of(self.settings["files"]), ())
-        return (*decoders, "transformers") if "hub" in self.settings["preprocess"] else decoders
+        if "hub" not in self.settings["preprocess"]:
+            return decoders
+        return (*decoders, "timm" if "timm" in self.settings["preprocess"]["hub"] else "transformers")
 
     def for_survey(self) -> DataSettings:
         """Every file is looked at, whatever `limit` is. A generator keeps its own, since it may never end."""
@@ -131,7 +133,7 @@ def _preprocess(model: Model, processor: HubFiles | None) -> Preprocess | None:
 
 def _folder_reads(root: Path, files: HubFiles | None) -> tuple[str, ...]:
     """A commit stands for the files on the hub. In a folder, these lead the tracer to whatever else is read."""
-    if files is None or "revision" in files:
+    if files is None or "revision" in files or files.get("timm") == "listed":
         return ()
     folder = posixpath.normpath(posixpath.join(files["repo"], files.get("subfolder", "")))
     if not (root / folder).is_dir():

@@ -99,13 +99,14 @@ def read(data: bytes, file: str, shown: str) -> Any:
 
 def _decode(data: bytes, shown: str) -> str:
     try:
-        return data.decode(_encoding(data))
+        return data.decode(encoding(data))
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise UsageError(f"{shown}:{line}: this is not UTF-8 or UTF-16 text: save the file as UTF-8") from None
 
 
-def _encoding(data: bytes) -> str:
+def encoding(data: bytes) -> str:
+    """Python's name for the encoding of a spec file."""
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -176,7 +176,7 @@ class RawSet:
             return ImageTransform(self._preprocess["image"], self._inputs)
         if self._kind == "sound":
             return hub.sound_processor(self._preprocess["hub"], [tensor["name"] for tensor in self._inputs])
-        return hub.picture_processor(self._preprocess["hub"])
+        return hub.picture_processor(self._preprocess["hub"], self._inputs)
 
     def _as_inputs(self, row: Row, made: object) -> Arrays:
         """What `preprocess` made, by the names of the model's inputs and with their ranks."""
