@@ -1,9 +1,10 @@
-"""`enginebuild init`: write a first spec."""
+"""`enginebuild init`: write a first spec, or add a model to one."""
 
 import argparse
 
 from enginebuild.cli import flags, text
 from enginebuild.commands.init import start
+from enginebuild.common import words
 from enginebuild.errors import UsageError
 from enginebuild.spec import reader
 
@@ -12,11 +13,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_spec(parser)
     flag = parser.add_argument
     flag("source", nargs="?", metavar="SOURCE", help=start.SOURCE_KINDS)
-    flag("--weights", metavar="FILE", help="the checkpoint for a factory")
+    flag("--weights", metavar="FILE", help="the checkpoint for a factory, or for a model of timm")
     flag("--key", metavar="NAME", help="which state dict to take, where the checkpoint has several")
-    flag("--arg", type=_argument, action="append", default=[], metavar="NAME=VALUE", help="an argument of the factory")
+    flag("--arg", type=_argument, action="append", default=[], metavar="NAME=VALUE", help="an argument for loading it")
+    flag("--subfolder", metavar="PATH", help="where in a repository the model is, such as unet")
     flag("--from-trtexec", metavar="COMMAND", help="a whole trtexec command line, in quotes")
     flag("--name", help="what to call the model")
+    flag("--add", action="store_true", help="add the model to the existing spec, keeping its comments")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -28,10 +31,14 @@ def run(args: argparse.Namespace) -> int:
         weights=args.weights,
         key=args.key,
         args=dict(args.arg),
+        subfolder=args.subfolder,
+        add=args.add,
     )
-    path, notes = start.write_spec(request)
-    make = f"enginebuild make -f {path}" if args.file else "enginebuild make"
-    text.say("\n".join([f"wrote {path}", *notes, f"next: look over its sizes, then run `{make}`"]))
+    written = start.write_spec(request, tell=lambda line: text.say(line, error=True))
+    names = words.joined(written.names, "and")
+    done = f"wrote {written.path}, with {names}" if written.is_new else f"added {names} to {written.path}"
+    make = f"enginebuild make -f {written.path}" if args.file else "enginebuild make"
+    text.say("\n".join([done, *written.notes, f"next: look over its sizes, then run `{make}`"]))
     return 0
 
 

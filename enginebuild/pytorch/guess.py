@@ -1,17 +1,15 @@
-"""Guess a PyTorch model's inputs for `init`: from a hub model's configuration, or from a module's first layer."""
+"""Guess a PyTorch model's inputs for `init`: from the first layer of a factory's module."""
 
 import inspect
 import itertools
-from typing import Any
 
 import torch
 
 from enginebuild.accuracy import inputs
 from enginebuild.common import faults, shapes
-from enginebuild.common.contracts import DescribeFacts, GuessedInput, TorchModel
+from enginebuild.common.contracts import GuessedInput, GuessedModel, TorchModel
 from enginebuild.common.shapes import Dim
 from enginebuild.core.job import Job
-from enginebuild.errors import StepError
 from enginebuild.pytorch import call, loading
 
 _IMAGE_SIDES = (224, 256, 32, 28, 8, 16, 64, 96, 128, 299, 384, 512, 640)
@@ -22,57 +20,7 @@ _SIZES = {"batch": 2, "tokens": 4}
 """The sizes at which a guess is run."""
 
 
-def of_hub(repo: str) -> DescribeFacts:
-    """Guess from the configuration alone, so that no weights are downloaded."""
-    import transformers
-
-    try:
-        config = transformers.AutoConfig.from_pretrained(repo)
-    except (OSError, ValueError) as error:
-        raise StepError(
-            f"there is no file {repo} here, and no such model for transformers, which says: {error}"
-        ) from None
-    known_classes = [name for name in config.architectures or () if hasattr(transformers, name)]
-    class_name = known_classes[0] if known_classes else "AutoModel"
-    main_input = getattr(getattr(transformers, class_name), "main_input_name", "input_ids")
-
-    longest = min(getattr(config, "max_position_embeddings", 512), 512)
-    ranges = {"tokens": [1, min(128, longest), longest]}
-    if main_input == "input_ids":
-        guessed = _text_inputs(config)
-    else:
-        guessed = [{"name": main_input, "dtype": "float32", "shape": ["batch", *_item_shape(main_input, config)]}]
-        ranges["samples"] = [16000, 80000, 160000]
-
-    facts: DescribeFacts = {"inputs": guessed, "outputs": [], "ranges": ranges, "hub_class": class_name, "call": {}}
-    if config.is_encoder_decoder and main_input != "pixel_values":
-        facts["hub_class"] = "AutoModel"
-        facts["call"] = {"method": "encoder"}
-    elif getattr(config, "use_cache", False) and class_name.endswith(("CausalLM", "LMHeadModel")):
-        facts["call"] = {"kwargs": {"use_cache": False}}
-    return facts
-
-
-def _text_inputs(config: Any) -> list[GuessedInput]:
-    last_token = config.get_text_config().vocab_size - 1
-    return [
-        {"name": "input_ids", "dtype": "int64", "shape": ["batch", "tokens"], "range": [0, last_token]},
-        {"name": "attention_mask", "dtype": "int64", "shape": ["batch", "tokens"], "range": [1, 1]},
-    ]
-
-
-def _item_shape(main_input: str, config: Any) -> list[Dim]:
-    """The shape, without the batch axis, of a picture, a spectrogram or a waveform."""
-    if main_input == "pixel_values":
-        size = getattr(config, "image_size", 224)
-        sides = size if isinstance(size, list | tuple) else [size, size]
-        return [getattr(config, "num_channels", 3), *sides]
-    if main_input == "input_features":
-        return [getattr(config, "num_mel_bins", 80), 2 * getattr(config, "max_source_positions", 1500)]
-    return ["samples"]
-
-
-def of_module(description: TorchModel, job: Job[object]) -> DescribeFacts:
+def of_module(description: TorchModel, job: Job[object]) -> GuessedModel:
     """Run the model on one guess after another. If it runs on none, report the first, with `failed`."""
     flat = call.Flat(loading.load(description, job).module, description)
     names = _required_arguments(flat.model) or ["x"]

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from enginebuild.common import words
 from enginebuild.common.urls import is_url
+from enginebuild.spec.reader import Text
 from enginebuild.spec.values import AnyJson, Reference, Section, ShortForm, SpecPath, path
 
 
@@ -98,9 +99,35 @@ class _Hub(Section):
     """What loads it: a class from transformers, or a dotted one such as `diffusers.AutoencoderKL`."""
     args: dict[str, AnyJson] = {}
     """More arguments for from_pretrained."""
+    task: Literal["embedding", "encoder", "decoder"] | None = None
+    """`embedding` pools as sentence-transformers does; `encoder` and `decoder` are the parts that generate text."""
+    adapter: Repo | None = None
+    """A PEFT adapter to merge into the model: `org/name`, or a folder."""
 
 
 Hub = Annotated[_Hub, ShortForm(lambda value: {"repo": value}, {"type": "string"})]
+
+
+def _timm_name(value: Any) -> Any:
+    """As `repo`. timm's own prefixes, `hf-hub:` and `local-dir:`, may be left on."""
+    if isinstance(value, str) and (prefix := re.match(r"hf[-_]hub:|local-dir:", value)):
+        rest = value[prefix.end() :]
+        value = value.part(rest) if isinstance(value, Text) else rest
+    return _repo(value)
+
+
+class _Timm(Section):
+    """A model of timm."""
+
+    name: Annotated[_Repo, BeforeValidator(_timm_name, json_schema_input_type=str)]
+    """A name in timm's list, such as `resnet18.a1_in1k`; or `org/name` on the hub, or a folder that timm saved."""
+    args: dict[str, AnyJson] = {}
+    """More arguments for create_model, such as `num_classes`."""
+    weights: File | None = None
+    """A checkpoint, as a path or a URL, in place of the published weights."""
+
+
+Timm = Annotated[_Timm, ShortForm(lambda value: {"name": value}, {"type": "string"})]
 
 
 class Sources(Section):
@@ -110,6 +137,8 @@ class Sources(Section):
     """A PyTorch module and its checkpoint, or an exported program."""
     huggingface: Hub | None = None
     """A model from the Hugging Face hub."""
+    timm: Timm | None = None
+    """A vision model of timm. Its name alone will do."""
     onnx: File | None = None
     """An ONNX file, as a path or a URL. Its side files are found beside it."""
 
@@ -117,7 +146,7 @@ class Sources(Section):
 SOURCE_KEYS = tuple(Sources.model_fields)
 SOURCE_CHOICES = words.joined([f"`{key}`" for key in SOURCE_KEYS], "or")
 """The keys as a message lists them."""
-HAVE_PROCESSORS = ("huggingface",)
+HAVE_PROCESSORS = ("huggingface", "timm")
 """The sources that need no `preprocess`."""
 
 

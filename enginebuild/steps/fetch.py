@@ -1,9 +1,8 @@
 """Resolve a hub revision to its commit, or download a file. The parent then pins the result."""
 
-import re
 from pathlib import Path
 
-from enginebuild.common import faults, urls
+from enginebuild.common import faults, repository, urls
 from enginebuild.common.contracts import FetchFacts, FetchParams
 from enginebuild.core.job import Job
 from enginebuild.errors import StepError
@@ -14,31 +13,15 @@ from enginebuild.store.result import is_plain_name
 
 
 def run(job: Job[FetchParams]) -> FetchFacts:
+    if job.params.get("library") == "timm":
+        from enginebuild.pytorch.sources import timm
+
+        repo = timm.hub_repo(job.params["repo"])
+        return {"repo": repo, "commit": repository.resolve(repo, job.params["revision"], job.warn)}
     if "repo" in job.params:
-        return {"commit": _resolve_revision(job)}
+        job.phase(f"asking the hub for {job.params['repo']}@{job.params['revision']}")
+        return {"commit": repository.resolve(job.params["repo"], job.params["revision"], job.warn)}
     return {"sha256": _fetch_file(job)}
-
-
-def _resolve_revision(job: Job[FetchParams]) -> str:
-    """The commit that the revision names. If the hub can't be asked, the one that an earlier download found."""
-    repo = job.params["repo"]
-    revision = job.params["revision"]
-    if re.fullmatch(r"[0-9a-f]{40}", revision):
-        return revision
-    import huggingface_hub
-
-    job.phase(f"asking the hub for {repo}@{revision}")
-    try:
-        return str(huggingface_hub.HfApi().repo_info(repo, revision=revision, timeout=30).sha)
-    except Exception as error:
-        faults.raise_if_machine_fault(error)
-        cause = urls.scrubbed(str(error).strip().splitlines()[0] if str(error) else type(error).__name__)
-    cached_ref = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "refs", revision)
-    if not cached_ref.is_file():
-        advice = "Check `repo` and `revision`; a private or gated model needs `hf auth login`"
-        raise StepError(f"{repo} is no folder here, and the hub can't resolve {repo}@{revision}: {cause}\n{advice}")
-    job.warn(f"the hub can't be asked ({cause}), so {repo}@{revision} is pinned to the commit downloaded earlier")
-    return cached_ref.read_text().strip()
 
 
 def _fetch_file(job: Job[FetchParams]) -> str:

@@ -1,5 +1,7 @@
 """What `init` writes must build as it is."""
 
+import json
+
 import pytest
 import yaml
 
@@ -107,8 +109,9 @@ def test_trtexec_shapes_are_held_against_the_graph(project):
 
 
 def test_from_a_pretrained_configuration(project):
-    project.write("bert/config.json", '{"model_type": "bert", "architectures": ["BertModel"], "vocab_size": 99}')
-    project.run("init", "bert")
+    config = {"model_type": "bert", "architectures": ["BertModel"], "vocab_size": 99, "num_hidden_layers": 1}
+    project.write("bert/config.json", json.dumps({**config, "hidden_size": 12, "intermediate_size": 8}))
+    assert "has no weights yet" in project.run("init", "bert").out
     found = model(project)
     assert found["huggingface"] == {"repo": "bert", "class": "BertModel"}
     assert found["inputs"]["input_ids"] == {"dtype": "int64", "shape": ["batch", "tokens"], "range": [0, 98]}

@@ -1,65 +1,47 @@
-"""Draft a model from each thing that `init` can start from.
+"""Draft a model from an ONNX file, a factory or a trtexec command. repositories.py drafts the rest.
 
-The user gives paths from the current folder. A draft has them from `root`, the folder of the new spec.
+`root` is the folder of the spec.
 """
 
 from __future__ import annotations
 
-import contextlib
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from enginebuild.commands.init import trtexec
+from enginebuild.commands.init import asking, paths, trtexec
 from enginebuild.commands.init.template import Draft, Profiles, flow
 from enginebuild.common import shapes, urls
-from enginebuild.common.contracts import DescribeFacts, DescribeParams, FetchParams, GuessedInput
-from enginebuild.common.filenames import MODEL
+from enginebuild.common.contracts import GuessedInput, GuessedModel
 from enginebuild.common.precisions import PRECISIONS, UNCONVERTED
 from enginebuild.common.settings import InputSettings
-from enginebuild.core import toolchain
-from enginebuild.core.runner import run_once
 from enginebuild.errors import StepError, UsageError
-from enginebuild.plan import kinds
-from enginebuild.store import cache_folder
-from enginebuild.store.local import Store
 
 if TYPE_CHECKING:
     from enginebuild.pytorch.sources import factory
 
-_FLAGS = {"`key`": "--key NAME", "`args`": "--arg NAME=VALUE"}
-"""The flag of `init` that stands for each key of the spec that a worker's error may tell the user to set."""
+
+def of_guess(name: str, keys: dict[str, object], model: GuessedModel) -> Draft:
+    """`keys` are the source of what a worker has described, and any others that need no comment."""
+    is_onnx = "onnx" in keys
+    return Draft(
+        name=name,
+        keys=keys,
+        inputs=_input_settings(model["inputs"]),
+        profiles=_starting_profiles(model["inputs"], model.get("ranges", {})),
+        outputs=model["outputs"],
+        picks_outputs=bool(model["outputs"]) and not is_onnx and "torch" not in keys,
+        part=model.get("part"),
+        notes=[*model.get("notes", []), *(_notes_on_integers(model["inputs"]) if is_onnx else [])],
+    )
 
 
 def of_onnx(source: str, root: Path) -> Draft:
     """`source` is a path or a URL."""
-    if urls.is_url(source):
-        facts = _describe({}, "onnx-graphsurgeon", url=source)
-        location = source
-    else:
-        facts = _describe_onnx_file(source)
-        location = _existing(source, root)
-    return Draft(
-        name=Path(urls.public(source).partition("?")[0]).stem,
-        keys={"onnx": location},
-        inputs=_input_settings(facts["inputs"]),
-        profiles=_starting_profiles(facts["inputs"], {}),
-        outputs=facts["outputs"],
-        notes=_notes_on_integers(facts["inputs"]),
-    )
-
-
-def of_hub(repo: str, root: Path) -> Draft:
-    """`repo` is a name on the hub, or a folder."""
-    facts = _describe({"repo": repo}, "transformers", "torch")
-    source = {"repo": _relative(repo, root) or repo, "class": facts["hub_class"]}
-    return Draft(
-        name=Path(repo).name,
-        keys={"huggingface": source, "call": facts["call"]},
-        inputs=_input_settings(facts["inputs"]),
-        profiles=_starting_profiles(facts["inputs"], facts["ranges"]),
-        outputs=facts["outputs"],
-    )
+    name = Path(urls.public(source).partition("?")[0]).stem
+    if not urls.is_url(source):
+        return of_guess(name, {"onnx": paths.existing(source, root)}, _describe_onnx_file(source))
+    asking.require("onnx-graphsurgeon")
+    return of_guess(name, {"onnx": source}, asking.describe({}, url=source)["models"][0])
 
 
 def of_factory(reference: str, weights: str | None, key: str | None, args: dict[str, Any], root: Path) -> Draft:
@@ -75,39 +57,35 @@ def of_factory(reference: str, weights: str | None, key: str | None, args: dict[
     }
     source: dict[str, object] = {"factory": _factory_from(reference, root)}
     if weights:
-        description["weights"] = _existing(weights, here)
-        source["weights"] = _existing(weights, root)
+        description["weights"] = paths.existing(weights, here)
+        source["weights"] = paths.existing(weights, root)
     if key:
         description["key"] = key
         source["key"] = key
     if args:
         source["args"] = args
-    facts = _describe({"torch": description}, "torch")
+    asking.require("torch")
+    model = asking.describe({"torch": description})["models"][0]
 
-    guesses = ", ".join(f"{each['name']} {flow(each['shape'])}" for each in facts["inputs"])
-    if facts.get("failed"):
-        notes = [f"it ran on none of the shapes tried: correct {guesses}"]
+    draft = of_guess(Path(reference.rpartition(":")[0]).stem, {"torch": source}, model)
+    guesses = ", ".join(f"{each['name']} {flow(each['shape'])}" for each in model["inputs"])
+    if model.get("failed"):
+        draft.notes.append(f"it ran on none of the shapes tried: correct {guesses}")
     else:
-        notes = [f"it runs on these guesses: check {guesses}"]
+        draft.notes.append(f"it runs on these guesses: check {guesses}")
     if not weights:
-        notes.append("it has the factory's own weights; for a checkpoint, add `weights` under `torch`")
-    return Draft(
-        name=Path(reference.rpartition(":")[0]).stem,
-        keys={"torch": source},
-        inputs=_input_settings(facts["inputs"]),
-        profiles=_starting_profiles(facts["inputs"], facts.get("ranges", {})),
-        outputs=facts["outputs"],
-        notes=notes,
-    )
+        draft.notes.append("it has the factory's own weights; for a checkpoint, add `weights` under `torch`")
+    return draft
 
 
 def of_trtexec(line: str, root: Path) -> Draft:
     """`line` is a whole trtexec command line. Its ONNX file need not be here yet."""
-    command = trtexec.parse(line, lambda path: _relative(path, root))
+    command = trtexec.parse(line, lambda path: paths.relative(path, root))
+    precisions = list(dict.fromkeys(command.precisions)) or [UNCONVERTED]
     draft = Draft(
         name=Path(command.onnx).stem,
         keys={"onnx": command.onnx, "options": command.options},
-        precisions=list(dict.fromkeys(command.precisions)) or [UNCONVERTED],
+        precisions=precisions,
         notes=[f"not carried over: {flag}" for flag in command.dropped],
     )
     try:
@@ -130,9 +108,9 @@ def of_trtexec(line: str, root: Path) -> Draft:
         takes = ", ".join(graph_shapes)
         draft.notes.append(f"correct `inputs`: the graph has no {', '.join(unknown)}, and takes {takes}")
     draft.notes += _notes_on_integers(graph_inputs)
-    if len(draft.precisions) > 1:
+    if len(precisions) > 1:
         draft.notes.append("each of `precisions` is an engine of its own, where trtexec mixes them in one")
-    if any(PRECISIONS[name].quantises_activations for name in draft.precisions):
+    if any(PRECISIONS[name].quantises_activations for name in precisions):
         draft.keys["calibration"] = "calibration/*.npz"
         draft.notes.append("put real inputs in calibration/*.npz, as arrays by input name: quantising needs them")
     return draft
@@ -168,60 +146,21 @@ def _usual_range(axis: int, rank: int) -> list[int]:
 
 
 def _notes_on_integers(inputs: list[GuessedInput]) -> list[str]:
-    names = ", ".join(each["name"] for each in inputs if each["dtype"].startswith("int"))
+    names = ", ".join(each["name"] for each in inputs if each["dtype"].startswith("int") and "range" not in each)
     if not names:
         return []
     return [f"checks will give {names} only 0 and 1, until you set a `range` or `samples`"]
 
 
-def _describe_onnx_file(path: str) -> DescribeFacts:
-    return _describe({"path": _existing(path, Path.cwd())}, "onnx-graphsurgeon")
-
-
-def _describe(params: DescribeParams, *packages: str, url: str | None = None) -> DescribeFacts:
-    """Ask a worker what a model takes, since this process imports neither torch nor onnx.
-
-    `packages` are what the worker needs. An ONNX file at `url` is fetched for it first.
-    """
-    python = toolchain.own()
-    kinds.versions(python, packages)  # raises Unavailable if one is not installed
-    with contextlib.closing(Store(cache_folder(), print)) as store, store.scratch() as folder:
-        try:
-            inputs = {}
-            if url:
-                fetch_params: FetchParams = {"sha256": None, "name": MODEL}
-                fetch = kinds.FETCH.step(python, fetch_params)
-                fetch.context = {"url": url}
-                inputs["source"] = run_once(fetch, Path.cwd(), store, folder / "log")
-            describe = kinds.DESCRIBE.step(python, params, inputs)
-            describe.isolated = True
-            return run_once(describe, Path.cwd(), store, folder / "log").facts
-        except StepError as error:
-            # A worker's error reaches this process as text only, so the keys that it names are sought in that text.
-            hints = "".join(f"\nFor init, {key} is {flag}." for key, flag in _FLAGS.items() if key in str(error))
-            raise UsageError(f"can't start from that: {error}{hints}") from None
+def _describe_onnx_file(path: str) -> GuessedModel:
+    found = paths.existing(path, Path.cwd())
+    asking.require("onnx-graphsurgeon")
+    return asking.describe({"path": found})["models"][0]
 
 
 def _factory_from(reference: str, folder: Path) -> str:
     """`reference` with its file, if it has one, written from `folder`."""
     where, _, name = reference.rpartition(":")
     if where.endswith(".py"):
-        return f"{_existing(where, folder)}:{name}"
+        return f"{paths.existing(where, folder)}:{name}"
     return reference
-
-
-def _relative(path: str, folder: Path) -> str | None:
-    """`path` written from `folder`, or None if nothing is there. An absolute path to somewhere else stays absolute."""
-    path = os.path.expanduser(path.replace("\\", "/"))
-    if not os.path.exists(path):
-        return None
-    if Path(path).absolute().is_relative_to(Path.cwd()):
-        path = os.path.relpath(path, folder)
-    return Path(path).as_posix()
-
-
-def _existing(path: str, folder: Path) -> str:
-    """Like `_relative`, for a file that must be there."""
-    if found := _relative(path, folder):
-        return found
-    raise UsageError(f"{path} does not exist")

@@ -1,4 +1,4 @@
-"""Carry a trtexec command line over into the keys of a spec. Each flag that is not carried over gets a note."""
+"""Carry a trtexec command line over into the keys of a spec. Each word that is not carried over gets a note."""
 
 import re
 import shlex
@@ -42,7 +42,22 @@ _WHY_DROPPED = {
 }
 _LINE_CONTINUATION = r"[\\^`][ \t]*\r?\n"
 """As sh, cmd and PowerShell write it."""
-_SHELL_OPERATORS = ("|", ">", "2>&1", "&&", ";")
+_SHELL_OPERATORS = ("|", ">", "2>&1", "&&", ";", ">>", "2>", "&>", "||", "|&", "&")
+_TAKE_NO_VALUE = {*_SWITCHES, *PRECISIONS, "best"}
+_PASTED = str.maketrans(
+    {
+        **dict.fromkeys("\u2018\u2019\u201a\u201b\u2032", "'"),
+        **dict.fromkeys("\u201c\u201d\u201e\u201f\u2033", '"'),
+        **dict.fromkeys("\u00a0\u2007\u2009\u202f\u3000", " "),
+        **dict.fromkeys("\u00ad\u200b\u2060\ufeff"),
+        "\u00d7": "x",
+        "\uff0c": ",",
+        "\uff1a": ":",
+    }
+)
+"""What editors and web pages make of quotes, spaces and other signs, and the unseen characters that they add."""
+_FLAG = r"(?s)[-\u2010-\u2015\u2212\uff0d]+(?P<flag>[A-Za-z][^=]*)(=(?P<value>.*))?"
+"""An editor may have turned the two hyphens into any kind of dash."""
 
 
 @dataclass
@@ -56,12 +71,12 @@ class Command:
     profiles: list[dict[str, Shapes]] = field(default_factory=lambda: [{}])
     """Each has shapes under some of minShapes, optShapes and maxShapes. The last may be empty."""
     dropped: list[str] = field(default_factory=list)
-    """Each flag that is not carried over, with the reason in brackets."""
+    """Each flag or other word that is not carried over, with the reason in brackets."""
 
 
 def parse(line: str, find_file: FindFile) -> Command:
     command = Command()
-    for flag, value in _flags(line):
+    for flag, value in _flags(line, command.dropped):
         try:
             why_dropped = _carry_over(command, flag, value, find_file)
         except (ValueError, KeyError):
@@ -74,19 +89,30 @@ def parse(line: str, find_file: FindFile) -> Command:
     return command
 
 
-def _flags(line: str) -> list[tuple[str, str]]:
-    """Each flag without its dashes, and its value: what follows `=` or a space, or else nothing."""
+def _flags(line: str, dropped: list[str]) -> list[tuple[str, str]]:
+    """Each flag without its dashes, and its value: what follows `=` or a space. Other words go to `dropped`."""
+    words = _words(line.translate(_PASTED))
+    programs = (
+        index for index, word in enumerate(words) if re.fullmatch(r"(.*[/\\])?(trtexec|tensorrt_rtx)(\.exe)?", word)
+    )
+    start = next(programs, -1)
+    if before := [word for word in words[: max(start, 0)] if word != "$"]:
+        dropped.append(f"{' '.join(before)} (it comes before trtexec)")
     flags: list[tuple[str, str]] = []
-    for word in _words(line):
+    for index in range(start + 1, len(words)):
+        word = words[index]
+        flag, value = flags[-1] if flags else ("", "")
         if word in _SHELL_OPERATORS:
+            dropped.append(f"{' '.join(words[index:])} (it is for the shell)")
             break
-        if word.startswith("--"):
-            flag, _, value = word.removeprefix("--").partition("=")
-            flags.append((flag, value))
-        elif flags:
-            flag, value = flags[-1]
-            if not value:
-                flags[-1] = (flag, word)
+        if match := re.fullmatch(_FLAG, word):
+            flags.append((match["flag"], match["value"] or ""))
+        elif flag and flag not in _TAKE_NO_VALUE and not value:
+            flags[-1] = (flag, word.removeprefix("="))
+        elif value.endswith((",", ":")) or (value and word.startswith(",")):
+            flags[-1] = (flag, value + word)
+        elif word != "\\":  # a line's continuation, after the lines were joined
+            dropped.append(f"{word} (it is no flag, and no flag's value)")
     return flags
 
 
@@ -104,7 +130,11 @@ def _words(line: str) -> list[str]:
 def _carry_over(command: Command, flag: str, value: str, find_file: FindFile) -> str | None:
     """Put one flag into `command`. Returns None, or the reason why the flag can't be carried over."""
     options = command.options
+    if flag in _TAKE_NO_VALUE and value:
+        return "this flag takes no value"
     if flag == "onnx":
+        if command.onnx:
+            return "the command has another --onnx before it"
         command.onnx = find_file(value) or values.path(value)
     elif flag in _CORNERS or flag == "shapes":
         corner = "optShapes" if flag == "shapes" else flag
@@ -119,7 +149,7 @@ def _carry_over(command: Command, flag: str, value: str, find_file: FindFile) ->
     elif flag == "workspace":
         _set_workspace(command, value)
     elif flag == "memPoolSize":
-        pools = dict(pool.split(":") for pool in value.split(","))
+        pools = dict(pool.strip().split(":") for pool in value.split(","))
         _set_workspace(command, pools.pop("workspace", ""))
         if pools:
             return f"of the pools, {', '.join(pools)} can't be set"
@@ -155,9 +185,10 @@ def _set_workspace(command: Command, size: str) -> None:
 def _parse_shapes(value: str) -> Shapes:
     """Read `x:1x8,'y':scalar`."""
     shapes = {}
-    for item in value.split(","):
+    for item in value.rstrip(", ").split(","):
         name, _, dims = item.rpartition(":")
-        shapes[name.strip("'\\")] = [] if dims == "scalar" else [int(size) for size in dims.split("x")]
+        sizes = [] if dims.strip() == "scalar" else dims.lower().split("x")
+        shapes[name.strip("'\\ ")] = [int(size) for size in sizes]
     return shapes
 
 
@@ -171,8 +202,7 @@ def shapes_and_profiles(command: Command, graph_shapes: NamedShapes) -> tuple[Na
         return {}, {}
     names: dict[tuple[int, tuple[int, ...]], str] = {}  # by axis, and by the sizes of that axis
     named_shapes: NamedShapes = {}
-    _, first_opt, _ = profiles[0]
-    for tensor in first_opt:
+    for tensor in dict.fromkeys(name for corners in profiles for corner in corners for name in corner):
         for axis, sizes in enumerate(_sizes_by_axis(tensor, profiles)):
             dim: Dim
             if len(set(sizes)) == 1:
@@ -203,7 +233,9 @@ def _sizes_by_axis(tensor: str, profiles: list[list[Shapes]]) -> list[tuple[int,
         every_shape = [corner[tensor] for corners in profiles for corner in corners]
         return list(zip(*every_shape, strict=True))
     except (KeyError, ValueError):
-        raise UsageError(f"the trtexec command must give {tensor} one rank, in each of its shapes") from None
+        raise UsageError(
+            f"the trtexec command must give {tensor} an opt or a max in each profile, of one rank"
+        ) from None
 
 
 def _new_name(tensor: str, axis: int, graph_shape: list[Dim], taken: Collection[str]) -> str:

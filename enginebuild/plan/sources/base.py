@@ -9,10 +9,13 @@ from enginebuild.common import shapes, urls
 from enginebuild.common.tuples import NamedTuple
 from enginebuild.core.step import Name, Step
 from enginebuild.core.task import Recipe, Task
+from enginebuild.errors import Unavailable
 from enginebuild.plan import kinds
 from enginebuild.spec.resolved import code_files
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from enginebuild.common.contracts import FetchFacts, FetchParams, TorchInput, TorchModel
     from enginebuild.common.settings import HubFiles, RepoSettings
     from enginebuild.plan.machine import Machine
@@ -70,6 +73,18 @@ class SourceLocation:
         step.cache = "pin"
         step.timeout = self.model.timeout
         return step
+
+    def pin_task(
+        self, recipe: Callable[[], Recipe[Result[FetchFacts]]], packages: tuple[str, ...]
+    ) -> Task[Result[FetchFacts]]:
+        """The fetch task of a recipe that asks the hub, for which it needs `packages`."""
+        task = Task(Name("fetch", self.model.name), (), recipe)
+        if not self.model.python:
+            try:
+                kinds.versions(self.machine.python(), packages)
+            except Unavailable as error:
+                task.blocked = error
+        return task
 
     def hub_name(self, repo: RepoSettings) -> str | None:
         """None unless `repo` is on the hub. As in from_pretrained, a folder of that name comes first."""

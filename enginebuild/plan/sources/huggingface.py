@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, cast
 
 from enginebuild.core.step import Name
 from enginebuild.core.task import Recipe, Task
-from enginebuild.errors import Unavailable
-from enginebuild.plan import kinds
 from enginebuild.plan.sources.base import Origin, SourceLocation, code_reads
 
 if TYPE_CHECKING:
@@ -22,44 +20,58 @@ if TYPE_CHECKING:
 class Location(SourceLocation):
     """Fetching only resolves the revision to a commit. The model's own library downloads the files."""
 
+    _adapter_commit: str | None = None
+    """The fetch task sets it, for an adapter on the hub."""
+
     @property
     def packages(self) -> tuple[str, ...]:
-        is_other_library = "." in self.model.source.get("class", "")
-        return ("huggingface-hub",) if is_other_library else ("huggingface-hub", "transformers")
+        packages = ["huggingface-hub"]
+        if "." not in self.model.source.get("class", ""):  # a dotted class is of another library
+            packages.append("transformers")
+        if "adapter" in self.model.source:
+            packages.append("peft")
+        return tuple(packages)
 
     def fetch_task(self) -> Task[Result[FetchFacts]] | None:
-        hub_name = self._hub_name
-        if not hub_name:
+        if not self._hub_name and not self._adapter_name:
             return None
+        return self.pin_task(self._resolve, ("huggingface-hub",))
 
-        def resolve() -> Recipe[Result[FetchFacts]]:
-            return self.pin_step(hub_name, self.model.source.get("revision", "main")).result()
-
-        task = Task(Name("fetch", self.model.name), (), resolve)
-        if not self.model.python:
-            try:
-                kinds.versions(self.machine.python(), ("huggingface-hub",))
-            except Unavailable as error:
-                task.blocked = error
-        return task
+    def _resolve(self) -> Recipe[Result[FetchFacts]]:
+        """Its value is the model's commit, if the model is on the hub."""
+        if self._adapter_name:
+            step = self.pin_step(self._adapter_name, "main")
+            if self._hub_name:
+                step.name = Name("fetch-adapter", self.model.name)
+            pinned = yield from step.result()
+            self._adapter_commit = pinned.facts["commit"]
+        if self._hub_name:
+            pinned = yield from self.pin_step(self._hub_name, self.model.source.get("revision", "main")).result()
+        return pinned
 
     def origin(self, fetched: Result[FetchFacts] | None) -> Origin:
         source = self.model.source
+        files = self.processor(fetched)
         description = cast("huggingface.Description", self._torch_model())
-        description["repo"] = self._hub_name or source["repo"]["folder"]
-        description["revision"] = fetched.facts["commit"] if fetched else None
-        for key in ("subfolder", "class", "args"):
+        description["repo"] = files["repo"]
+        description["revision"] = files.get("revision")
+        for key in ("subfolder", "class", "args", "task"):
             if key in source:
                 description[key] = source[key]
         reads = code_reads(self.model.wrap)
-        if not fetched:
+        if not self._hub_name:
             reads += (f"file:{posixpath.join(description['repo'], source.get('subfolder', ''), 'config.json')}",)
+        if self._adapter_name and self._adapter_commit:
+            description["adapter"] = {"repo": self._adapter_name, "revision": self._adapter_commit}
+        elif "adapter" in source:
+            description["adapter"] = {"repo": source["adapter"]["folder"]}
+            reads += (f"file:{source['adapter']['folder']}/adapter_config.json",)
         return Origin({}, reads, torch=description)
 
     def processor(self, fetched: Result[FetchFacts] | None) -> HubFiles:
         source = self.model.source
         files: HubFiles = {"repo": self._hub_name or source["repo"]["folder"]}
-        if fetched:
+        if fetched and self._hub_name:
             files["revision"] = fetched.facts["commit"]
         if "subfolder" in source:
             files["subfolder"] = source["subfolder"]
@@ -68,3 +80,7 @@ class Location(SourceLocation):
     @cached_property
     def _hub_name(self) -> str | None:
         return self.hub_name(self.model.source["repo"])
+
+    @cached_property
+    def _adapter_name(self) -> str | None:
+        return self.hub_name(self.model.source["adapter"]) if "adapter" in self.model.source else None

@@ -7,6 +7,8 @@ Each module has:
 
 `load` need not seed, apply `wrap` or set eval mode: loading.py does that for every source. The files that `load`
 reads and the modules that it imports are traced, so they need no declaring.
+
+adapters.py and tasks/ are parts of the source `huggingface`.
 """
 
 from dataclasses import dataclass, field
