@@ -14,7 +14,7 @@ from enginebuild.accuracy.data import hub
 from enginebuild.common import shapes
 from enginebuild.common.contracts import GuessedInput
 from enginebuild.common.settings import HubFiles
-from enginebuild.guessing.inputs import BATCH, SMALL_BATCH, Guess, TextLimits, token_range
+from enginebuild.guessing.inputs import BATCH, MAIN_INPUTS, SMALL_BATCH, Guess, TextLimits, token_range
 
 _PICTURES = ((640, 480), (480, 640), (500, 500), (768, 384), (384, 768), (333, 251))
 """Widths and heights, the usual one first."""
@@ -59,7 +59,7 @@ def _from_arrays(made: Sequence[Mapping[str, Any]], dim_names: list[str]) -> Gue
     """`made` has what the processor gave for one item of each size. Dynamic dimensions take `dim_names` in turn."""
     guess = Guess([], {"batch": SMALL_BATCH})
     dims: dict[tuple[int, ...], shapes.Dim] = {}  # by the lengths that an axis had
-    for name in made[0]:
+    for name in sorted(made[0], key=lambda name: name not in MAIN_INPUTS):
         arrays = [np.asarray(each[name]) for each in made]
         if arrays[0].dtype.kind not in "biuf" or any(array.shape[:1] != (1,) for array in arrays):
             continue

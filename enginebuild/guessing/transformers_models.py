@@ -19,7 +19,7 @@ from enginebuild.guessing import configs, decoders, heads, processors
 from enginebuild.guessing.inputs import MAIN_INPUTS, Guess, TextLimits, integers, joined, setting
 from enginebuild.guessing.trial import Failed, Trial
 from enginebuild.pytorch import call
-from enginebuild.pytorch.sources.tasks import embedding, generation
+from enginebuild.pytorch.sources.tasks import classifying, embedding, generation
 
 _BYTES = 256
 """The vocabulary of a model that reads characters, and so states none."""
@@ -52,6 +52,9 @@ class _Describer:
             described = self._as_it_is(Trial(model), self._guesses(model.model, ["input_ids"]))
             described["notes"] += _prompt_notes(self._found["files"])
             return [described]
+        if isinstance(model, classifying.EndOfTextClassifier):
+            guesses = self._guesses(model.model, ["input_ids"])
+            return [self._as_it_is(Trial(model), [guess.only(generation.arguments(model)) for guess in guesses])]
         if not model.can_generate():
             return [self._whole()]
         try:
@@ -88,7 +91,7 @@ class _Describer:
         if "decoder_input_ids" in generation.arguments(model):
             last_token = model.config.get_text_config(decoder=True).vocab_size - 1
             target = Guess([integers("decoder_input_ids", 0, last_token, "batch", "target")], {"target": [1, 8, 16]})
-            with_target = [joined([guess, Guess(target.inputs, target.ranges)]) for guess in guesses]
+            with_target = [joined([guess, target]) for guess in guesses]
             guesses = with_target if model.can_generate() else guesses + with_target
         trial = Trial(model, {"kwargs": {"use_cache": False}} if _returns_cache(model, guesses) else {})
         return self._as_it_is(trial, guesses)

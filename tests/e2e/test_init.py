@@ -5,6 +5,10 @@ import json
 import pytest
 import yaml
 
+from enginebuild import spec
+from enginebuild.commands.init import adding, naming, repositories, trtexec
+from enginebuild.commands.init.template import Draft
+from enginebuild.errors import UsageError
 from tests.models import linear
 
 TRTEXEC = r"""/usr/src/tensorrt/bin/trtexec --onnx="my models\m.onnx" --saveEngine=m.plan --fp16 \
@@ -125,3 +129,121 @@ def test_a_bad_start_writes_nothing(project, args):
     project.write("junk.onnx", "junk")
     assert "Traceback" not in project.run("init", *args, code=2).err
     assert not (project / "engines.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "trtexec --onnx=m.onnx --minShapes=x:1x8,y:1 \u2014optShapes=x:2x8,y:2 \u2013maxShapes=x:16x8,y:16 \u2014fp16",
+        "$ trtexec \u2212\u2212onnx=\u201cm.onnx\u201d -\u2013minShapes=x:1x8, y:1 --optShapes x:2x8 , y:2 "
+        "--maxShapes=\u2018x\u2019:16\u00d78,\u00a0\u2018y\u2019:16\u00a0\u200b--fp16",
+        'trtexec -onnx = m.onnx \\ --minShapes="x:1x8, y:1" --optShapes=x: 2x8,y:2 --maxShapes=x:16X8,y:16, --fp16',
+    ],
+)
+def test_a_pasted_trtexec_command_reads_as_a_clean_one(line):
+    clean = "trtexec --onnx=m.onnx --minShapes=x:1x8,y:1 --optShapes=x:2x8,y:2 --maxShapes=x:16x8,y:16 --fp16"
+    expected = trtexec.parse(clean, str)
+    assert (expected.precisions, expected.profiles[0]["maxShapes"]) == (["fp16"], {"x": [16, 8], "y": [16]})
+    assert trtexec.parse(line, str) == expected
+
+
+def test_every_word_that_is_not_carried_over_is_listed():
+    line = (
+        "sudo docker run --gpus all trt trtexec stray --onnx=m.onnx --fp16 int8 --shapes=x:1 y:2 --onnx=b -v | tee log"
+    )
+    command = trtexec.parse(line, str)
+    listed = {note.rpartition(" (")[0] for note in command.dropped}
+    assert listed == {"sudo docker run --gpus all trt", "stray", "int8", "y:2", "--onnx=b", "--v", "| tee log"}
+    assert (command.onnx, command.precisions) == ("m.onnx", ["fp16"])
+
+
+def named(name, existing=(), chosen=None, parts=(None,)):
+    owner, _, name = name.rpartition("/")
+    drafts = [Draft(name, {}, part=part, owner=owner) for part in parts]
+    naming.settle(drafts, chosen, existing)
+    return [draft.name for draft in drafts]
+
+
+def test_a_derived_name_is_never_another_models():
+    sst2 = "distilbert-base-uncased-finetuned-sst-2-english"
+    assert named(f"distilbert/{sst2}") == [sst2]
+    assert named("Xenova/all-MiniLM", ["All-MiniLM"]) == ["xenova-all-minilm"]
+    assert named("t5", ["t5-decoder"], parts=["encoder", "decoder"]) == ["t5-2-encoder", "t5-2-decoder"]
+    (one,), (other,) = named("a" * 90 + "1"), named("a" * 90 + "2")
+    assert one != other
+    assert len(one) <= 80
+    with pytest.raises(UsageError, match="already has a model t5-decoder"):
+        named("t5", ["t5-decoder"], chosen="T5", parts=["encoder", "decoder"])
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("gpt2", ("gpt2", "main", "")),
+        ("hf-hub:timm/resnet18.a1_in1k", ("timm/resnet18.a1_in1k", "main", "")),
+        ("org/name@v2", ("org/name", "v2", "")),
+        ("org/name/onnx/model.onnx", ("org/name", "main", "onnx/model.onnx")),
+        ("huggingface.co/org/name/?library=transformers", ("org/name", "main", "")),
+        ("https://huggingface.co/org/name/tree/refs%2Fpr%2F1/unet", ("org/name", "refs/pr/1", "unet")),
+        ("https://huggingface.co/org/name/resolve/main/model.onnx", None),
+        ("vendor/missing.onnx", None),
+        ("./missing/folder", None),
+        ("package.module:build", None),
+    ],
+)
+def test_the_ways_to_name_a_repository(source, expected):
+    wanted = repositories.parse(source)
+    assert (wanted and tuple(wanted.values())) == expected
+
+
+def test_add_and_name(project):
+    project.write("m.onnx", linear())
+    project.run("init", "m.onnx", "--add")
+    before = (project / "engines.yaml").read_text()
+    assert "this one is m-2" in project.run("init", "m.onnx", "--add").out
+    assert "choose another --name" in project.run("init", "m.onnx", "--add", "--name", "M", code=2).err
+    assert (project / "engines.yaml").read_text().startswith(before)
+    assert list(spec.load(project / "engines.yaml").models) == ["m", "m-2"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("head", "tail"),
+    [
+        ("# caf\u00e9\nmodels:\n  a: {onnx: a.onnx}  # first\n  # more of a\n", "\n# GPUs\noutput: out\n"),
+        ("models:\r\n    a:\r\n        onnx: a.onnx\r\n", "version: 1\r\n"),
+        ("---\nmodels:\n  a:\n    onnx: a.onnx\n", "...\n"),
+        ("models:\n  a:\n    onnx: a.onnx", ""),
+        ("models:  # none yet\n", "version: 1\n"),
+        ("version: 1\n", "# the end\n"),
+    ],
+)
+def test_adding_only_inserts_text(tmp_path, head, tail, encoding):
+    path = tmp_path / "engines.yaml"
+    path.write_bytes((head + tail).encode(encoding))
+    path.chmod(0o640)
+    adding.add(path, [Draft("new", {"onnx": "new.onnx"})])
+    text = path.read_bytes().decode(encoding)
+    assert text.startswith(head)
+    assert text.endswith(tail)
+    assert text.count("\r\n") in (0, text.count("\n"))
+    assert list(spec.load(path).models) == (["a", "new"] if "a.onnx" in head else ["new"])
+    assert (path.stat().st_mode & 0o777, [each.name for each in tmp_path.iterdir()]) == (0o640, ["engines.yaml"])
+
+
+def test_an_added_model_follows_the_defaults_and_says_so(tmp_path):
+    path = tmp_path / "engines.yaml"
+    path.write_text("defaults: {precisions: [bf16], samples: data/*.npz}\nmodels: {}\n")
+    draft = Draft("new", {"onnx": "new.onnx"})
+    adding.add(path, [draft])
+    assert spec.load(path).models["new"].precisions == ["bf16"]
+    assert "inherits `samples`" in draft.notes[0]
+
+
+@pytest.mark.parametrize("text", ["models: {a: {onnx: a.onnx}}\n", "defaults: {precisions: [int8]}\nmodels:\n"])
+def test_a_spec_that_cant_take_the_model_is_left_as_it_was(tmp_path, text):
+    path = tmp_path / "engines.yaml"
+    path.write_text(text)
+    with pytest.raises(UsageError, match=r"(?s)left as it was.*onnx: new\.onnx"):
+        adding.add(path, [Draft("new", {"onnx": "new.onnx"})])
+    assert path.read_text() == text

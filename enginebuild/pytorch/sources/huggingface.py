@@ -13,7 +13,7 @@ from enginebuild.common.settings import HubFiles
 from enginebuild.core.job import Job
 from enginebuild.errors import StepError
 from enginebuild.pytorch.sources import Loaded, adapters
-from enginebuild.pytorch.sources.tasks import embedding
+from enginebuild.pytorch.sources.tasks import classifying, embedding
 
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
@@ -60,6 +60,8 @@ def load(description: Description, job: Job[object]) -> Loaded:
         wanted = description["outputs"]
         with_cross = any(name.startswith("cross") for name in wanted) if wanted else module.can_generate()
         module = generation.Encoder(module, with_cross) if task == "encoder" else generation.Decoder(module)
+    elif classifying.suits(module, description):
+        module = classifying.EndOfTextClassifier(module)
     return Loaded(module, untrained=sorted(untrained))
 
 
