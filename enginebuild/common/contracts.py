@@ -554,6 +554,10 @@ class FoundRepository(TypedDict):
     """The branch, tag or commit of `files`, as a spec should have it."""
     has_weights: bool
     has_processor: bool
+    has_stages: NotRequired[bool]
+    """Whether sentence-transformers saved it."""
+    is_offline: NotRequired[bool]
+    """Whether the hub could not be asked, so that only the files that were downloaded earlier were seen."""
     adapter: NotRequired[settings.HubFiles]
     adapter_has_processor: NotRequired[bool]
     onnx: NotRequired[str]

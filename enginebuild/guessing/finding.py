@@ -1,5 +1,6 @@
 """Tell which library a repository is for, from the names of its files. No library but the hub's client is needed."""
 
+import contextlib
 import importlib.util
 import os
 import posixpath
@@ -11,8 +12,10 @@ from enginebuild.common import faults, repository, words
 from enginebuild.common.contracts import FoundRepository, WantedRepository
 from enginebuild.common.settings import HubFiles
 from enginebuild.errors import StepError
+from enginebuild.store import files as stored
 
-_WEIGHTS = r"(?!adapter_model|training_args|openvino)[^/]*\.(safetensors|bin|pth)"
+_WEIGHTS = r"(?!adapter_model|training_args|rng_state|optimizer|scheduler|openvino)[^/]*\.(safetensors|bin|pth)"
+"""A checkpoint's folder also has the trainer's own state, in files with the same suffixes."""
 _PROCESSORS = r"(tokenizer(_config)?|(pre)?processor_config|vocab)\.(json|txt)|[^/]*\.model"
 _VARIANT = r"[_.-](quantized|q?u?int[48]|quant|q[48]\w*|b?fp?16|bnb4|O[1-4])([_.-]|$)"
 """In the name of an ONNX file that is a smaller or an optimised copy of another."""
@@ -41,7 +44,8 @@ def find(wanted: WantedRepository) -> FoundRepository:
         return _onnx_repository(files, wanted["revision"], names, _plain_onnx_file(label, names))
     if "config.json" not in names and "modules.json" not in names:
         raise StepError(f"{label} has no config.json and no ONNX file: it has {words.few(names, 6) or 'no files'}")
-    if "revision" in files and not has_weights:
+    is_offline = "revision" in files and _names_on_hub(repo, files["revision"]) is None
+    if "revision" in files and not has_weights and not is_offline:
         raise StepError(f"{label} has no weights for PyTorch and no ONNX file: it has {words.few(names, 6)}")
     return {
         "library": _library(files),
@@ -49,6 +53,8 @@ def find(wanted: WantedRepository) -> FoundRepository:
         "revision": wanted["revision"],
         "has_weights": has_weights,
         "has_processor": _has(rf"(0_\w+/)?({_PROCESSORS})", names) or subfolder.startswith("text_encoder"),
+        "has_stages": "modules.json" in names,
+        "is_offline": is_offline,
     }
 
 
@@ -59,7 +65,8 @@ def _open(repo: str, revision: str, subfolder: str) -> tuple[HubFiles, list[str]
         names = _names_in(Path(repo))
     else:
         files["revision"] = repository.resolve(repo, revision, print)
-        names = _names_on_hub(repo, files["revision"])
+        names = _names_on_hub(repo, files["revision"]) or _names_downloaded(repo, files["revision"])
+        _note_revision(repo, revision, files["revision"])
     files = repository.inside(files, subfolder)
     prefix = f"{files['subfolder']}/" if "subfolder" in files else ""
     under = sorted(name.removeprefix(prefix) for name in names if name.startswith(prefix))
@@ -76,16 +83,28 @@ def _names_in(folder: Path) -> list[str]:
     return [name for name in names if not name.startswith(".")]
 
 
-def _names_on_hub(repo: str, commit: str) -> list[str]:
-    """If the hub can't be asked, the names of the files that were downloaded earlier."""
+def _names_on_hub(repo: str, commit: str) -> list[str] | None:
+    """None if the hub can't be asked."""
     try:
         return repository.names_on_hub(repo, commit)
     except Exception as error:
         faults.raise_if_machine_fault(error)
-        snapshot = repository.cache_folder(repo) / "snapshots" / commit
-        if not snapshot.is_dir():
-            raise StepError(f"the hub can't list the files of {repo}: {repository.first_line(error)}") from None
-        return _names_in(snapshot)
+        print(f"the hub can't list the files of {repo}: {error}")
+        return None
+
+
+def _names_downloaded(repo: str, commit: str) -> list[str]:
+    names = _names_in(repository.cache_folder(repo) / "snapshots" / commit)
+    if not names:
+        raise StepError(f"the hub can't list the files of {repo} at {commit}, and none was downloaded earlier")
+    return names
+
+
+def _note_revision(repo: str, revision: str, commit: str) -> None:
+    """Do as the hub's client does when it downloads from a branch, so that the first `make` may be offline."""
+    if revision != commit and ".." not in revision:
+        with contextlib.suppress(OSError):
+            stored.write(repository.cache_folder(repo) / "refs" / revision, commit.encode())
 
 
 def _has(pattern: str, names: list[str]) -> bool:

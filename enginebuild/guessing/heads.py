@@ -42,13 +42,18 @@ def load(found: FoundRepository, job: Job[DescribeParams]) -> Head:
     adapter = found.get("adapter")
     args = dict(job.params.get("args", {}))
     notes: list[str] = []
-    is_embedding = len(embedding.stages(adapter) if adapter else embedding.stages(found["files"])) > 1
-    files = embedding.transformer_files(found["files"])
+    files = found["files"]
+    stages = embedding.stages(adapter) if adapter else []
+    if found.get("has_stages"):
+        stages = stages or embedding.stages(files)
+        files = embedding.transformer_files(files)
+    elif found.get("is_offline"):
+        notes.append("the hub can't be asked: if this is a model of sentence-transformers, run init again online")
     class_name = _class_of_adapter(adapter) if adapter else None
     source: dict[str, object] = {"class": class_name or _class_in_config(files, args, notes)}
     if adapter and class_name and "Classification" in class_name:
         args = _labels_of(adapter) | args
-    if is_embedding:
+    if len(stages) > 1:  # a cross-encoder has only the first
         source["task"] = "embedding"
     if args:
         source["args"] = args
@@ -114,7 +119,7 @@ def _labels_of(adapter: HubFiles) -> dict[str, object]:
 
 
 def _with_random_weights(class_name: str, files: HubFiles, args: dict[str, object]) -> Any:
-    config = transformers.AutoConfig.from_pretrained(repository.label(files), **args)
+    config = transformers.AutoConfig.from_pretrained(str(repository.path(files, "config.json")), **args)
     loader = huggingface.model_class(class_name)
     model = loader.from_config(config) if hasattr(loader, "from_config") else loader(config)
     modules.set_for_inference(model)

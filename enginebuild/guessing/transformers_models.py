@@ -133,7 +133,7 @@ class _Describer:
         modality = MAIN_INPUTS[name]
         files = self._head.processor
         if modality == "text":
-            limits = _text_limits(module.config, files)
+            limits = _text_limits(module.config, self._found)
             from_processor = partial(processors.of_text, files, limits)
             from_config = configs.of_text(limits)
         elif modality == "pictures":
@@ -174,9 +174,12 @@ def _why_it_fails(modality: str, error: Exception) -> str:
     return f"it has no processor that runs on {modality} ({repository.first_line(error.__cause__ or error)[:200]})"
 
 
-def _text_limits(config: Any, files: HubFiles) -> TextLimits:
+def _text_limits(config: Any, found: FoundRepository) -> TextLimits:
     config = config.get_text_config()
-    cut_at = repository.read_json(files, "sentence_bert_config.json").get("max_seq_length")
+    cut_at = None
+    if found.get("has_stages"):
+        files = embedding.transformer_files(found["files"])
+        cut_at = repository.read_json(files, "sentence_bert_config.json").get("max_seq_length")
     token_types = setting(config, "type_vocab_size")
     return TextLimits(
         vocabulary=setting(config, "vocab_size") or _BYTES,

@@ -93,7 +93,9 @@ def _flags(line: str, dropped: list[str]) -> list[tuple[str, str]]:
     """Each flag without its dashes, and its value: what follows `=` or a space. Other words go to `dropped`."""
     words = _words(line.translate(_PASTED))
     programs = (
-        index for index, word in enumerate(words) if re.fullmatch(r"(.*[/\\])?(trtexec|tensorrt_rtx)(\.exe)?", word)
+        index
+        for index, word in enumerate(words)
+        if re.fullmatch(r"(?!-)(.*[/\\])?(trtexec|tensorrt_rtx)(\.exe)?", word)
     )
     start = next(programs, -1)
     if before := [word for word in words[: max(start, 0)] if word != "$"]:

@@ -105,7 +105,11 @@ def _default_class(description: Description, files: HubFiles) -> str:
 
 
 def _refuse_adapter(files: HubFiles) -> None:
-    if base := repository.read_json(files, adapters.CONFIG).get("base_model_name_or_path"):
+    try:
+        base = repository.read_json(files, adapters.CONFIG).get("base_model_name_or_path")
+    except StepError:
+        return  # the error of from_pretrained says more
+    if base:
         adapter = repository.label(files)
         raise StepError(f"{adapter} is a PEFT adapter: write `huggingface: {{repo: {base}, adapter: {adapter}}}`")
 
