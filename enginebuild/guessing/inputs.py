@@ -1,7 +1,7 @@
 """A guess at a model's inputs, and the sizes that a first spec starts with."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from enginebuild.common import shapes
@@ -40,6 +40,8 @@ class Guess:
     inputs: list[GuessedInput]
     ranges: dict[str, list[int]]
     notes: list[str] = field(default_factory=list)
+    offered: list[str] = field(default_factory=list)
+    """All that the repository's processor makes. The model may take fewer."""
 
     @property
     def names(self) -> list[str]:
@@ -49,13 +51,16 @@ class Guess:
         """Without the other inputs, and without the dimensions that only those have."""
         inputs = [each for each in self.inputs if each["name"] in names]
         dims = shapes.names(dim for each in inputs for dim in each["shape"])
-        return Guess(inputs, {dim: self.ranges[dim] for dim in dims}, self.notes)
+        return replace(self, inputs=inputs, ranges={dim: self.ranges[dim] for dim in dims})
 
     def with_range(self, dim: str, low: int, opt: int, high: int) -> "Guess":
-        return Guess(self.inputs, {**self.ranges, dim: [low, max(low, min(opt, high)), high]}, self.notes)
+        return replace(self, ranges={**self.ranges, dim: [low, max(low, min(opt, high)), high]})
 
     def as_model(self, outputs: list[str]) -> GuessedModel:
-        return {"inputs": self.inputs, "outputs": outputs, "ranges": self.ranges, "notes": list(self.notes)}
+        notes = list(self.notes)
+        if unused := [name for name in self.offered if name not in self.names]:
+            notes.append(f"its processor also makes {', '.join(unused)}, which the model does not use: leave that out")
+        return {"inputs": self.inputs, "outputs": outputs, "ranges": self.ranges, "notes": notes}
 
 
 def joined(guesses: Iterable[Guess]) -> Guess:
@@ -65,6 +70,7 @@ def joined(guesses: Iterable[Guess]) -> Guess:
         whole.inputs += [each for each in guess.inputs if each["name"] not in whole.names]
         whole.ranges = guess.ranges | whole.ranges
         whole.notes += guess.notes
+        whole.offered += guess.offered
     return whole.only(whole.names)
 
 

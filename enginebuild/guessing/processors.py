@@ -57,7 +57,7 @@ def of_sound(files: HubFiles) -> Guess:
 
 def _from_arrays(made: Sequence[Mapping[str, Any]], dim_names: list[str]) -> Guess:
     """`made` has what the processor gave for one item of each size. Dynamic dimensions take `dim_names` in turn."""
-    guess = Guess([], {"batch": SMALL_BATCH})
+    guess = Guess([], {"batch": SMALL_BATCH}, offered=list(made[0]))
     dims: dict[tuple[int, ...], shapes.Dim] = {}  # by the lengths that an axis had
     for name in sorted(made[0], key=lambda name: name not in MAIN_INPUTS):
         arrays = [np.asarray(each[name]) for each in made]

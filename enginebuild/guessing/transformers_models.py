@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -223,7 +224,7 @@ def _with_choices(guess: Guess) -> Guess:
     inputs = [each.copy() for each in guess.inputs]
     for each in inputs:
         each["shape"] = [each["shape"][0], "choices", *each["shape"][1:]]
-    return Guess(inputs, {**guess.ranges, "choices": [2, 2, 4]}, guess.notes)
+    return replace(guess, inputs=inputs, ranges={**guess.ranges, "choices": [2, 2, 4]})
 
 
 def _with_own_batches(trial: Trial, guess: Guess) -> Guess:
@@ -234,7 +235,7 @@ def _with_own_batches(trial: Trial, guess: Guess) -> Guess:
     for each in inputs:
         if "tokens" in each["shape"]:
             each["shape"] = ["texts", *each["shape"][1:]]
-    apart = Guess(inputs, {**guess.ranges, "texts": guess.ranges["batch"]}, guess.notes)
+    apart = replace(guess, inputs=inputs, ranges={**guess.ranges, "texts": guess.ranges["batch"]})
     return (
         apart if trial.runs(apart, {"batch": 2, "texts": 3}) and trial.runs(apart, {"batch": 2, "texts": 4}) else guess
     )

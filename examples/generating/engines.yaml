@@ -31,7 +31,7 @@ models:
       past.{0..5}.{key,value}: {dtype: float32, shape: [batch, 8, past, 64]}
     outputs: [logits, "present.{0..5}.{key,value}"]
     profiles:
-      default: {batch: [1, 1, 4], new: [1, 1, 16], tokens: [1, 128, 512], past: [0, 128, 496]}
+      default: {batch: [1, 1, 4], new: [1, 1, 16], tokens: [1, 128, 512], past: [0, 128, 1008]}
 
   whisper-tiny-encoder:
     huggingface: {repo: openai/whisper-tiny, class: WhisperForConditionalGeneration, task: encoder}

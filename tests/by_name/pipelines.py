@@ -60,7 +60,9 @@ def sentiment(repo, name):
     texts = ["A gorgeous, witty and moving film.", "Dull.", "I have seen worse, but not often."]
     pipeline = transformers.pipeline("text-classification", repo, function_to_apply="none", top_k=None, device="cpu")
     expected = [[each["score"] for each in sorted(row, key=lambda each: each["label"])] for row in pipeline(texts)]
-    assert_close(Graph(name)(tokenised(repo, texts))["logits"], expected)
+    inputs = tokenised(repo, texts)
+    inputs.pop("token_type_ids", None)  # this repository names BERT's tokenizer, and DistilBERT has no token types
+    assert_close(Graph(name)(inputs)["logits"], expected)
 
 
 def answers(repo, name):

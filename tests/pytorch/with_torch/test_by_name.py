@@ -95,7 +95,8 @@ def test_the_inputs_are_the_tokenizers_and_the_head_is_the_configs():
 def test_an_input_that_changes_nothing_is_left_out():
     model = small.model("ElectraModel", **small.BERT)
     model.embeddings.token_type_embeddings.weight.data.zero_()
-    models, _ = init(small.save("m", model, small.tokenizer(*PAIR)))
+    models, notes = init(small.save("m", model, small.tokenizer(*PAIR)))
+    assert "also makes token_type_ids" in notes
     assert list(models["m"]["inputs"]) == ["input_ids", "attention_mask"]
 
 
