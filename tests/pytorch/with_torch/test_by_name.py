@@ -133,6 +133,13 @@ def test_a_greedy_loop_over_the_parts_gives_the_tokens_of_generate(name):
     assert greedy().generate(name, small.TEXTS, small.STEPS, Source) == expected
 
 
+def test_a_model_that_is_joined_from_two_has_both_parts():
+    halves = [transformers.BertConfig(**small.BERT) for _ in range(2)]
+    config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*halves)
+    models, _ = init(small.save("m", transformers.EncoderDecoderModel(config), small.tokenizer(*PAIR)))
+    assert list(models) == ["m-encoder", "m-decoder"]
+
+
 def test_a_decoder_must_be_given_every_layer():
     small.save("m", small.model("T5ForConditionalGeneration", **small.T5), small.tokenizer())
     inputs = init("m")[0]["m-decoder"]["inputs"]
