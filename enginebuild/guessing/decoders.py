@@ -48,8 +48,7 @@ def of_encoder_decoder(model: Any, guesses: list[Guess], vocabulary: int) -> lis
 def _both_parts(model: Any, guess: Guess, vocabulary: int, with_cross: bool) -> list[GuessedModel]:
     trial = Trial(generation.Encoder(model, with_cross))
     arrays = trial.arrays(guess)
-    if "token_type_ids" in arrays:  # `generate` gives them to the encoder, and the whole model's `forward` may not
-        arrays["token_type_ids"][:] = 0
+    arrays.pop("token_type_ids", None)  # `generate` gives them to the encoder, but the whole model may not take them
     encoded = trial.run(arrays)
     encoder = guess.as_model(list(encoded))
     encoder["part"] = "encoder"
