@@ -168,7 +168,7 @@ def test_a_mistake_gets_its_file_line_and_cause(load, clean, typed, line, cause)
 
 def test_a_model_needs_a_source(load):
     assert problems(load, "models: {m: {}}") == [
-        "engines.yaml:1: models.m: add a source: `torch`, `huggingface` or `onnx`"
+        "engines.yaml:1: models.m: add a source: `torch`, `huggingface`, `timm` or `onnx`"
     ]
 
 
