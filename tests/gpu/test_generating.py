@@ -10,7 +10,7 @@ import pytest
 from tests.by_name.graphs import GREEDY
 from tests.project import Project
 
-NAMES = ("llama", "gpt2", "t5")
+NAMES = ("llama", "bart", "t5")
 
 pytestmark = pytest.mark.skipif(not find_spec("transformers"), reason="transformers is not installed")
 
