@@ -133,16 +133,17 @@ class _Describer:
         arguments = generation.arguments(module)
         modality = MAIN_INPUTS[name]
         files = self._head.processor
+        config = getattr(module, "config", None) or self._model.config  # an encoder may be a plain module
         if modality == "text":
-            limits = _text_limits(module.config, self._found)
+            limits = _text_limits(config, self._found)
             from_processor = partial(processors.of_text, files, limits)
             from_config = configs.of_text(limits)
         elif modality == "pictures":
             from_processor = partial(processors.of_pictures, files)
-            from_config = configs.of_pictures(name, module.config)
+            from_config = configs.of_pictures(name, config)
         else:
             from_processor = partial(processors.of_sound, files)
-            from_config = configs.of_sound(name, module.config)
+            from_config = configs.of_sound(name, config)
 
         why = f"it has no processor for {modality}"
         if self._found["has_processor"] or self._found.get("adapter_has_processor"):

@@ -140,6 +140,14 @@ def test_a_model_that_is_joined_from_two_has_both_parts():
     assert list(models) == ["m-encoder", "m-decoder"]
 
 
+def test_an_encoder_with_no_config_of_its_own():
+    sizes = {key: value for key, value in small.BART.items() if key != "vocab_size"}
+    model = small.model("FSMTForConditionalGeneration", **sizes, src_vocab_size=64, tgt_vocab_size=64)
+    models, notes = init(small.save("m", model, small.tokenizer()))
+    assert next(iter(models.values()))["inputs"]["input_ids"]["range"] == [0, 63]
+    assert "ran on none" not in notes
+
+
 def test_a_decoder_must_be_given_every_layer():
     small.save("m", small.model("T5ForConditionalGeneration", **small.T5), small.tokenizer())
     inputs = init("m")[0]["m-decoder"]["inputs"]

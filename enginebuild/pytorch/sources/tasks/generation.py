@@ -101,7 +101,8 @@ class Decoder(torch.nn.Module):  # type: ignore[misc]
                 "this decoder needs its encoder's outputs: add `cross.N.key` and `cross.N.value` to `inputs`"
             )
         key = cross[0]["key"]
-        width = getattr(self.model.get_encoder().config, "hidden_size", 1)
+        config = getattr(self.model.get_encoder(), "config", self.model.config)
+        width = getattr(config, "hidden_size", 1)
         return key.new_zeros((key.shape[0], key.shape[2], width))
 
 
