@@ -24,7 +24,7 @@ def skipping_what_rtx_1_4_lacks():
     try:
         yield
     except StepError as error:
-        is_known = "needs a GPU" in str(error) or "lacks int8 ones" in str(error)
+        is_known = any(words in str(error) for words in ("needs a GPU", "lacks int8 ones", "only as quantised values"))
         if is_known and importlib.metadata.version("tensorrt-rtx").startswith("1.4."):
             pytest.skip("tensorrt-rtx 1.4 can't build this quantised graph here")
         raise

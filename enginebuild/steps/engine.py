@@ -30,7 +30,7 @@ def build_or_explain(job: Job[EngineParams], request: Request, engine_path: Path
     job.phase("explaining the refusal")
     message = f"{_explain(model, complaints, job.params)}\n\n{refusal_text}"
     refused = complaints.refused_nodes()
-    # Facts are cached, so a refusal is a fact only if it is the parser's: only that one is sure to happen again.
+    # Facts are cached, so a refusal is a fact only if it is of an operator: only that is sure to happen again.
     if refused["operators"]:
         return {"refused": {"message": message, "nodes": refused["nodes"], "operators": refused["operators"]}}
     raise StepError(message)

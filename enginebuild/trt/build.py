@@ -36,8 +36,11 @@ _BROKEN_ENGINE_WARNINGS = {
 }
 """Words of the warnings after which TensorRT hands over a broken engine, and what is wrong with that engine."""
 
-_DATA_DEPENDENT_LAYERS = ("NON_ZERO", "NMS")
-"""RTX 1.4 parses these, and only its builder finds that it can't run them."""
+_DATA_DEPENDENT_LAYERS = {"NON_ZERO": "NonZero", "NMS": "NonMaxSuppression"}
+"""RTX 1.4 parses these, and only its builder finds that it can't run them. Each has ONNX's name beside it."""
+
+_NO_RUNNERS = "has no runners"
+"""How it says so."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +131,7 @@ def _build(
     _check_input_names(library, log, network, request)
     profiles.check_shape_tensors(network, shape_values)
     profiles.add(builder, config, network, request.profiles, input_shapes, shape_values)
-    if request.only_ask and not (library.name == RTX and _has_data_dependent_layer(network)):
+    if request.only_ask and not (library.name == RTX and _data_dependent_layers(network)):
         return profiles.signature(network, input_shapes)
 
     phase("building")
@@ -139,6 +142,8 @@ def _build(
         log.errors[:] = earlier_errors  # any error about a refused timing cache has been dealt with
         built = output.write(library, builder, network, config, engine_path)
         errors = list(dict.fromkeys(log.errors))
+    if not built and any(_NO_RUNNERS in text for text in errors) and (lacking := _data_dependent_layers(network)):
+        raise Refusal(f"{library} could not build the graph", Complaints.of(log, lacking))
     if not built:
         raise _why_no_engine(library, log, request)
     _check_warnings(library, log)
@@ -149,8 +154,14 @@ def _build(
     return profiles.signature(network, input_shapes)
 
 
-def _has_data_dependent_layer(network: Any) -> bool:
-    return any(network.get_layer(index).type.name in _DATA_DEPENDENT_LAYERS for index in range(network.num_layers))
+def _data_dependent_layers(network: Any) -> list[ParserError]:
+    """The errors that a later parser has for these layers, so that the graph is adapted just as it is for that one."""
+    layers = [network.get_layer(index) for index in range(network.num_layers)]
+    return [
+        ParserError(layer.name, _DATA_DEPENDENT_LAYERS[layer.type.name], _NO_RUNNERS)
+        for layer in layers
+        if layer.type.name in _DATA_DEPENDENT_LAYERS
+    ]
 
 
 def _capabilities(request: Request) -> Sequence[int]:

@@ -1,5 +1,6 @@
 """What TensorRT said when it would not build a graph, kept as data so that diagnosis/ can find the nodes at fault."""
 
+import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +10,17 @@ from enginebuild.trt.runtime.library import Log
 
 _NO_DRIVER = ("CUDA driver version is insufficient", "no CUDA-capable device")
 """TensorRT's words for a machine with no GPU."""
+
+_OPERATOR_FAULTS = {
+    "Attention": "Attention operation was not supported by a dedicated kernel",
+    "Constant": r"Quantized constant \(.*\) is only allowed before|unsupported datatype .* when importing initializer",
+    "TensorScatter": "kVCacheUpdateLayer",
+    "TopK": r"(?:ITopKLayer .+?: |self-consistent\. )((.+?)(?:_\d+)?): K exceeds the maximum",
+}
+"""Refusals in which the parser names no operator, but which are as sure to happen again.
+
+Each group may be a node's name: some versions add a number to it.
+"""
 
 
 class ParserError(NamedTuple):
@@ -49,11 +61,15 @@ class Complaints:
         return self.log + self.driver_errors
 
     def refused_nodes(self) -> RefusedNodes:
-        """The nodes and operators that the parser named."""
-        return {
-            "nodes": sorted({error.node for error in self.parser_errors if error.node}),
-            "operators": sorted({error.operator for error in self.parser_errors if error.operator}),
-        }
+        """The nodes and operators that the parser named. If it named none, those that `_OPERATOR_FAULTS` tell of."""
+        names = {error.node for error in self.parser_errors if error.node}
+        operators = {error.operator for error in self.parser_errors if error.operator}
+        if not operators:
+            for operator, pattern in _OPERATOR_FAULTS.items():
+                if match := re.search(pattern, "\n".join(self.log)):
+                    operators.add(operator)
+                    names.update(match.groups())
+        return {"nodes": sorted(names), "operators": sorted(operators)}
 
 
 class Refusal(StepError):
