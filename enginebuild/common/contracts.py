@@ -351,6 +351,10 @@ class RefusedNodes(TypedDict):
 
 class AdaptParams(TypedDict):
     refused: RefusedNodes
+    without_widening: NotRequired[Literal[True]]
+    """fp32 has been tried for these nodes, in vain."""
+    after_miss: NotRequired[Literal[True]]
+    """Nothing was refused, but the engine was wrong on a GPU. So every rewrite that keeps the results is made."""
 
 
 class AdaptFacts(GraphFacts):

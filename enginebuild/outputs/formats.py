@@ -57,13 +57,17 @@ class Verification(Figures, total=False):
 
 
 class GpuMiss(TypedDict):
-    """An engine that missed on a GPU although its graph had passed on the CPU, so that the graph was mended again."""
+    """An engine that missed on a GPU although its graph had passed on the CPU, so that it got another graph."""
 
     build: str
     """A digest of that graph, the builder and its settings."""
     gpu: str
     values: dict[str, dict[str, float]]
     """By output and metric, the figures that missed."""
+    problem: NotRequired[str]
+    """What was wrong, if that was no figure: NaN, or a shape."""
+    rewritten: NotRequired[bool]
+    """Whether mending did not help, so that the graph was written with other operators."""
 
 
 class Chosen(TypedDict):

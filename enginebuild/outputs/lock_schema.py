@@ -121,6 +121,8 @@ class _GpuMiss(_Strict):
     build: Digest
     gpu: str
     values: dict[str, dict[str, float]]
+    problem: str = ""
+    rewritten: bool = False
 
 
 class _Chosen(_Strict):
