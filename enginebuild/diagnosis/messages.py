@@ -20,6 +20,8 @@ NARROW_PROFILES = (
 RUN_DIAGNOSE = "`enginebuild diagnose MODEL` shrinks the graph to the few nodes that fail, for a bug report."
 REPLACE_OPERATOR = "Write it with other operators, in the model or in a `graph.surgery` function"
 
+UNRECOGNISED = "TensorRT can't build this, for a reason that enginebuild does not recognise."
+
 BAD_SIZE = "self-consistent|violate shape constraints"
 """A pattern for TensorRT's words when a graph can't run at some size of its profiles."""
 
@@ -48,6 +50,11 @@ _KNOWN_MESSAGES = [
         "than 1 outputs",
         "This builder computes only the first output of this operator, and the graph uses another.",
         f"{REPLACE_OPERATOR}.",
+    ),
+    _KnownMessage(
+        r"Quantized constant \(.*\) is only allowed",
+        "TensorRT takes an int8 constant only as a quantised weight.",
+        "Store it as int32, in the model or in a `graph.surgery` function.",
     ),
     _KnownMessage(
         "must be an initializer|is_weights|must be a constant|must be known at",
@@ -86,6 +93,11 @@ _KNOWN_MESSAGES = [
         "Upgrade to TensorRT-RTX 1.7, use `builder: tensorrt`, or build from the float model in fp16.",
     ),
     _KnownMessage(
+        "cannot be quantized by",
+        "This builder takes an int8 tensor only as quantised values, for a DequantizeLinear to read.",
+        "Upgrade to TensorRT-RTX 1.7, or make that tensor int32.",
+    ),
+    _KnownMessage(
         "check_turing_op_compatibility",
         "TensorRT-RTX has no kernel for this on Turing (sm75), which lacks fp32 matrix products among others.",
         "Build that target in fp16, as in `targets: {turing: {precisions: [fp16]}}`, with no `convert.keep_fp32`.",
@@ -100,6 +112,16 @@ _KNOWN_MESSAGES = [
         "The builder has no kernel for this, at this precision, on this GPU.",
         f"Try another precision, `convert.keep_fp32` for these nodes, or a larger `options.workspace`. {RUN_DIAGNOSE}",
     ),
+    _KnownMessage(
+        "transformationMode ==",
+        "This builder can't resize with this `coordinate_transformation_mode`.",
+        "Fix the sizes on both sides of this node, and any `roi`, and it is rewritten as matrix products.",
+    ),
+    _KnownMessage(
+        "MyelinCheckException",
+        "TensorRT took the graph, and then a check inside its compiler failed. That is a fault of TensorRT.",
+        f"Try another version of the builder, or write the nodes at fault in another way. {RUN_DIAGNOSE}",
+    ),
 ]
 
 
@@ -110,7 +132,7 @@ def interpret(message: str, node: gs.Node | None = None) -> Finding:
             return Finding(node, known.cause, known.advice)
     if sentence := _UNSUPPORTED_SENTENCE.search(message):
         return Finding(node, sentence[1], f"{REPLACE_OPERATOR}. {RUN_DIAGNOSE}")
-    return Finding(node, "TensorRT can't build this, for a reason that enginebuild does not recognise.", RUN_DIAGNOSE)
+    return Finding(node, UNRECOGNISED, RUN_DIAGNOSE)
 
 
 def fault_lines(log: Sequence[str]) -> list[str]:

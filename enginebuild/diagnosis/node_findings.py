@@ -18,12 +18,14 @@ from enginebuild.diagnosis.refused_graph import RefusedGraph
 from enginebuild.graphs import nodes
 from enginebuild.surgery import structure
 from enginebuild.surgery.dimensions import quoted
-from enginebuild.surgery.families import RULES
+from enginebuild.surgery.families import RULES, matrices, sorting
 from enginebuild.surgery.findings import Finding
 from enginebuild.surgery.rewrite import Rewrite
 
 _UNKNOWN_OPERATOR = re.compile(
-    r"^false$|[Pp]lugin.* not found|No importer registered|has no runners|Op type \w+ is not supported", re.MULTILINE
+    r"^false$|[Pp]lugin.* not found|No importer registered|has no runners|Op type \w+ is not supported"
+    r"|creator && getPluginCreatorVersion",
+    re.MULTILINE,
 )
 """The ways in which TensorRT says that it lacks an operator."""
 
@@ -40,6 +42,16 @@ _SHAPE_INPUTS = {
     "Upsample": (1,),
 }
 """For each operator, the positions of the inputs whose values decide the shape of its output."""
+
+_REWRITTEN_IF = {
+    "CumProd": "its axis is a constant",
+    "DFT": "its axis is a constant, and its input's last dimension is fixed",
+    "DeformConv": "the shape of its weights is fixed",
+    "Det": f"its matrices have a fixed size, of at most {matrices.MOST_ROWS} rows",
+    "com.microsoft.Inverse": f"its matrices have a fixed size, of at most {matrices.MOST_ROWS} rows",
+    "RoiAlign": "it has a `sampling_ratio`, or its `mode` is avg",
+}
+"""Operators that a rewrite writes with others only on some condition."""
 
 _MAX_FROZEN_ELEMENTS = 8
 """Freezing is suggested only for an input this small."""
@@ -86,6 +98,8 @@ def _unknown_operator(refused: RefusedGraph, node: gs.Node, message: str) -> Fin
     if any(nodes.is_sequence(tensor) for tensor in (*node.inputs, *node.outputs)):
         cause = "TensorRT has no sequences, and the items of this one can't be listed when the engine is built."
         advice = "Fix the size or the trip count that decides its length, or use one tensor in the model."
+    elif condition := _REWRITTEN_IF.get(nodes.kind(node)):
+        advice = f"enginebuild writes it with other operators if {condition}."
     elif node.domain == "com.microsoft":
         advice = "It is onnxruntime's own: use the ONNX file from before onnxruntime optimised or quantised it."
     elif nodes.schema(nodes.kind(node), refused.graph.opset) is None:
@@ -108,8 +122,8 @@ def _k_too_large(refused: RefusedGraph, node: gs.Node, message: str) -> Finding 
         node,
         f"TensorRT keeps at most {limit} results in a TopK{and_k}. "
         "A sort or argsort exports as a TopK of the whole axis.",
-        f"Ask the model for at most {limit} (`torch.topk` in place of `sort`), or lower the axis's max "
-        f"in `profiles`.{cut.advice(refused, node)}",
+        f"enginebuild does it in parts for a K of up to {sorting.MOST_IN_PASSES}. Ask the model for fewer results "
+        f"(`torch.topk` in place of `sort`), or lower the axis's max in `profiles`.{cut.advice(refused, node)}",
     )
 
 
@@ -174,6 +188,16 @@ def _float_input_decides_shape(refused: RefusedGraph, node: gs.Node, message: st
     )
 
 
+def _data_decides_shape(refused: RefusedGraph, node: gs.Node, message: str) -> Finding | None:
+    if "isInFlight" not in message or node.op not in _SHAPE_INPUTS:
+        return None
+    return Finding(
+        node,
+        "The size of its result is computed from the data, and this builder can't plan for that.",
+        f"Use a fixed size with a mask in the model, or make that size an input.{cut.advice(refused, node)}",
+    )
+
+
 def _is_small_float(tensor: gs.Tensor) -> bool:
     if nodes.type_name(tensor) not in nodes.FLOATS or not nodes.is_static(tensor.shape):
         return False
@@ -198,5 +222,6 @@ _CAUSES: list[Callable[[RefusedGraph, gs.Node, str], Finding | None]] = [
     _k_too_large,
     _branches_differ_in_rank,
     _float_input_decides_shape,
+    _data_decides_shape,
     _invalid_onnx,
 ]

@@ -1,4 +1,4 @@
-"""The recipe of an engine task: build, and after a parser's refusal, adapt the graph and build again.
+"""The recipe of an engine task: build, and after a refusal, adapt the graph and build again.
 
 Before a graph is mended, the same rounds are gone through with the parser alone.
 """
@@ -10,18 +10,17 @@ from typing import TYPE_CHECKING, TypeVar
 
 from enginebuild.common import adapting, words
 from enginebuild.common.filenames import ENGINE
-from enginebuild.common.precisions import UNCONVERTED
 from enginebuild.common.tuples import NamedTuple
 from enginebuild.core.task import Recipe
 from enginebuild.errors import StepError
-from enginebuild.plan import kinds, remending, widening
+from enginebuild.plan import adaptations, kinds, remending, widening
 from enginebuild.plan.graph import Checked
 from enginebuild.plan.remending import Candidate
 
 if TYPE_CHECKING:
     from enginebuild.common import contracts
     from enginebuild.core.step import Step
-    from enginebuild.outputs.formats import GraphSummary
+    from enginebuild.outputs.formats import Check, GraphSummary
     from enginebuild.plan.engine import EngineTasks
     from enginebuild.plan.graph import GraphResult
     from enginebuild.store.result import Result
@@ -62,7 +61,7 @@ def build(engine: EngineTasks, graph: Checked) -> Recipe[Built]:
 
 
 def build_candidate(engine: EngineTasks, graph: Checked, candidate: Candidate) -> Recipe[Built]:
-    """Raises StepError, with the parser's refusal, unless adapting helps."""
+    """Raises StepError, with the refusal, unless adapting helps."""
     suited, summary = yield from widening.checked_for_builder(engine, graph, candidate)
 
     offered: list[GraphResult] = []
@@ -75,12 +74,13 @@ def build_candidate(engine: EngineTasks, graph: Checked, candidate: Candidate) -
         step.crash_advice = f"`enginebuild diagnose {engine.name.goal}` finds the few nodes that crash the builder."
         return step
 
-    def check(adapted: Adapted) -> Recipe[None]:
+    def check(adapted: Adapted) -> Recipe[Check]:
         measured = yield from engine.graph.measure(adapted, graph.reference, engine.named("check"), candidate.attempt)
-        summary["check"] = engine.graph.verdict(measured, graph.prepared, graph.reference)
-        _add_adaptations(summary, adapted.facts, engine.precision)
+        return engine.graph.verdict(measured, graph.prepared, graph.reference)
 
-    result = yield from _until_taken(engine, suited, candidate.attempt, step_for, check)
+    result, rounds = yield from _until_taken(engine, suited, candidate.attempt, step_for, check)
+    for facts, verdict in rounds:
+        adaptations.add_to(summary, facts, engine.precision, verdict)
     return Built(result, graph, candidate, summary, offered[-1])
 
 
@@ -111,9 +111,11 @@ def _until_taken(
     model: GraphResult,
     attempt: str,
     step_for: Callable[[GraphResult], Step[Facts]],
-    check: Callable[[Adapted], Recipe[None]] | None = None,
-) -> Recipe[Result[Facts]]:
+    check: Callable[[Adapted], Recipe[Check]] | None = None,
+) -> Recipe[tuple[Result[Facts], list[tuple[contracts.AdaptFacts, Check]]]]:
     """Give a graph to the builder, and adapt it after each refusal. If that does not help, the builder's step fails.
+
+    Returns the builder's result and, if there is a `check`, what each round changed and how that was judged.
 
     prepare's fact `adaptable` is not consulted. It knows nothing of the conversion, and may be from an older release.
     """
@@ -127,54 +129,33 @@ def _until_taken(
         return step.result()
 
     result = yield from offer(model)
+    rounds = []
+    without_widening = False
     for _ in range(adapting.MAX_ROUNDS):
         refusal = result.facts.get("refused")
-        adapted = (yield from _adapt(engine, model, refusal, attempt)) if refusal else None
-        if refusal is None or adapted is None:
+        if refusal is None:
             break
-        if check:
-            yield from check(adapted)
-        result = yield from offer(adapted)
-        if "refused" in result.facts and adapting.widened_in_vain(refusal, adapted.facts, result.facts["refused"]):
+        adapted = yield from adaptations.adapt(engine, model, adapting.params(refusal, without_widening), attempt)
+        if adapted is None:
             break
-        model = adapted
-    if "refused" not in result.facts:
-        return result
-    # The cache has this refusal. Asking for it again fails the step with its explanation and its log.
-    return (yield from offer(model, is_final=True))
+        checked = (yield from check(adapted)) if check else None
+        again = yield from offer(adapted)
+        refused_again = again.facts.get("refused")
+        without_widening = bool(refused_again and adapting.widened_in_vain(refusal, adapted.facts, refused_again))
+        if not without_widening:
+            model = adapted
+            result = again
+            if checked:
+                rounds.append((adapted.facts, checked))
+    if "refused" in result.facts:
+        # The cache has this refusal. Asking for it again fails the step with its explanation and its log.
+        result = yield from offer(model, is_final=True)
+    return result, rounds
 
 
 def _refused_operators(facts: contracts.ParseFacts) -> str | None:
-    return f"the parser refused {words.few(facts['refused']['operators'])}" if "refused" in facts else None
+    return f"TensorRT refused {words.few(facts['refused']['operators'])}" if "refused" in facts else None
 
 
 def _explanation(facts: contracts.ParseFacts) -> str | None:
     return facts["refused"]["message"] if "refused" in facts else None
-
-
-def _adapt(
-    engine: EngineTasks, model: GraphResult, refusal: contracts.ParserRefusal, attempt: str
-) -> Recipe[Adapted | None]:
-    """The adapted graph, or None if there is nothing to try."""
-    params: contracts.AdaptParams = {"refused": {"nodes": refusal["nodes"], "operators": refusal["operators"]}}
-    try:
-        step = engine.model_tasks.step(kinds.ADAPT, params, {"model": model})
-        step.name = engine.named("adapt")
-        step.attempt = attempt
-        step.setback = lambda facts: None if facts["rewrites"] else "no rewrite applies"
-        adapted = yield from step.result()
-    except StepError:
-        return None
-    return adapted if adapted.files else None
-
-
-def _add_adaptations(summary: GraphSummary, adapted: contracts.AdaptFacts, precision: str) -> None:
-    """Add what one round did to `summary`. Its lists are replaced, since other engines of the graph share them."""
-    rewrites = {(each["name"], each["summary"]): each.copy() for each in summary["rewrites"]}
-    for each in adapted["rewrites"]:
-        merged = rewrites.setdefault((each["name"], each["summary"]), {**each, "count": 0})
-        merged["count"] += each["count"]
-    summary["rewrites"] = list(rewrites.values())
-    summary["kept"] = list(dict.fromkeys([*summary["kept"], *adapted.get("kept", [])]))
-    if "share" in adapted and precision != UNCONVERTED:
-        summary["share"] = adapted["share"]

@@ -1,36 +1,35 @@
-"""Change the nodes that one builder's parser refused: rewrite them, or failing that, keep them in fp32.
+"""Change a graph for one builder, which refused some of its nodes or made a wrong engine of it.
 
-If neither applies, the step writes no file.
+If there is nothing to try, the step writes no file.
 """
 
 import dataclasses
 
 import onnx_graphsurgeon as gs
 
-from enginebuild.common.contracts import AdaptFacts, AdaptParams
+from enginebuild.common.contracts import AdaptFacts, AdaptParams, RefusedNodes
 from enginebuild.common.filenames import MODEL
 from enginebuild.core.job import Job
 from enginebuild.graphs import files, nodes, typing
-from enginebuild.precision import layers
-from enginebuild.surgery import inference, source, widening
+from enginebuild.precision import layers, opsets
+from enginebuild.surgery import definitions, inference, source, structure, widening
 from enginebuild.surgery.families import RULES
 from enginebuild.surgery.rewrite import Rule
 from enginebuild.surgery.sweep import Sweep
 
 
 def run(job: Job[AdaptParams]) -> AdaptFacts:
-    refused = job.params["refused"]
     graph = source.load(job.inputs["model"] / MODEL, MODEL)
     signature = typing.signature(graph)
     output_shapes = [tensor.shape for tensor in graph.outputs]
     inference.forget(graph)
-
-    # By operator, not by node: a parser may stop at the first node that it can't import.
-    sweep = Sweep(graph).run(_rules_for(set(refused["operators"])))
-    # A rewrite may be all that is needed, so widening waits for a round in which none applies.
-    widened = [] if sweep.applied else widening.candidates(graph, refused["nodes"])
-    if widened:
-        sweep.run([widening.rule(set(widened))])
+    if job.params.get("after_miss"):
+        rules = [rule for rule in RULES if rule.rewrite.when in ("refused", "wrong") and not rule.only_if_named]
+        sweep = Sweep(graph).run(rules)
+        widened: list[str] = []
+    else:
+        sweep, widened = _after_refusal(graph, job.params["refused"], not job.params.get("without_widening"))
+    graph = sweep.graph
 
     facts: AdaptFacts = {"inputs": signature["inputs"], "outputs": signature["outputs"], "rewrites": sweep.report()}
     if widened:
@@ -44,14 +43,50 @@ def run(job: Job[AdaptParams]) -> AdaptFacts:
     return facts
 
 
-def _rules_for(refused_operators: set[str]) -> list[Rule]:
-    """The rules that wait for a refusal, each narrowed to the operators that were refused."""
+def _after_refusal(graph: gs.Graph, refused: RefusedNodes, may_widen: bool) -> tuple[Sweep, list[str]]:
+    """Use the first remedy that applies, as it may be all that is needed. Also returns the nodes now kept in fp32."""
+    candidates = _rules_for(set(refused["operators"]))
+    rules = [rule for rule in candidates if not rule.only_if_named]
+    sweep = Sweep(graph).run(rules)
+    if sweep.applied:
+        return sweep, []
+
+    if may_widen and (widened := widening.candidates(graph, refused["nodes"])):
+        return sweep.run([widening.rule(set(widened))]), widened
+
+    if needs_opset := [rule for rule in rules if _lacks_only_opset(graph, rule)]:
+        rewrite = max((rule.rewrite for rule in needs_opset), key=lambda each: each.opset)
+        raised = opsets.raised_to(graph, rewrite.opset, f"the rewrite `{rewrite.name}`")
+        structure.name_uniquely(raised)
+        return Sweep(raised).run(rules), []
+
+    named = [name for name in refused["nodes"] if name not in sweep.faults]
+    last_rules = [_for_nodes(rule, named) for rule in candidates if rule.only_if_named]
+    return sweep.run([*last_rules, definitions.last_resort(graph, named)]), []
+
+
+def _rules_for(operators: set[str]) -> list[Rule]:
+    """The rules that wait for a refusal, each narrowed to the operators that were refused.
+
+    They go by operator, and not by node, since a parser may stop at the first node that it can't import.
+    """
     rules = []
     for rule in RULES:
-        ops = rule.ops & refused_operators
+        ops = frozenset(op for op in rule.ops if op.rpartition(".")[2] in operators)  # a parser omits the domain
+        if rule.refused_as:
+            ops = rule.ops if rule.refused_as & operators else frozenset()
         if rule.rewrite.when == "refused" and ops:
             rules.append(dataclasses.replace(rule, ops=ops))
     return rules
+
+
+def _for_nodes(rule: Rule, names: list[str]) -> Rule:
+    return dataclasses.replace(rule, where=lambda node: node.name in names and rule.where(node))
+
+
+def _lacks_only_opset(graph: gs.Graph, rule: Rule) -> bool:
+    needed = rule.rewrite.opset
+    return graph.opset < needed and any(rule.matches(node, needed) for node in nodes.every(graph))
 
 
 def _share_in_16_bits(graph: gs.Graph) -> float:

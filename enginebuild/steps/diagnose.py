@@ -98,14 +98,15 @@ def _build_whole_graph(job: Job[DiagnoseParams], attempts: Attempts) -> tuple[Pa
     """
     model = job.inputs["model"] / MODEL
     whole = attempts.build_file(model, job.params["inputs"], "the whole graph")
+    without_widening = False
     for index in range(adapting.MAX_ROUNDS):
-        if not whole.complaints.parser_errors:
-            break
         refused = whole.complaints.refused_nodes()
+        if not refused["operators"]:
+            break
         folder = job.scratch / f"adapted-{index}"
         folder.mkdir()
         adapt_job: Job[AdaptParams] = Job(
-            params={"refused": refused},
+            params=adapting.params(refused, without_widening),
             inputs={"model": model.parent},
             out=folder,
             scratch=job.scratch,
@@ -118,10 +119,10 @@ def _build_whole_graph(job: Job[DiagnoseParams], attempts: Attempts) -> tuple[Pa
         if not adapted["rewrites"]:
             break
         again = attempts.build_file(folder / MODEL, job.params["inputs"], "the whole graph, adapted")
-        if adapting.widened_in_vain(refused, adapted, again.complaints.refused_nodes()):
-            break
-        model = folder / MODEL
-        whole = again
+        without_widening = adapting.widened_in_vain(refused, adapted, again.complaints.refused_nodes())
+        if not without_widening:
+            model = folder / MODEL
+            whole = again
     if whole.setup_failed:
         raise StepError(whole.failure)
     return model, whole

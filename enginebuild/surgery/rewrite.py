@@ -30,22 +30,32 @@ class Rewrite:
     name: str
     """What reports and `graph.allow` call it. Rewrites of one family may share a name."""
     summary: str
-    when: Literal["always", "refused", "allowed"] = "always"
-    """`refused`: only after a parser's refusal, as other builders need none. `allowed`: only under `graph.allow`."""
+    when: Literal["always", "refused", "wrong", "allowed"] = "always"
+    """`refused`: only after a builder's refusal, as other builders need none, or after an engine was wrong on a GPU.
+    `wrong`: only after the latter. `allowed`: only under `graph.allow`.
+    """
     problem: str = ""
     """For `allowed`: what is wrong with a node that matches."""
     otherwise: Literal["fail", "warn", "try"] = "try"
     """For `allowed`: what prepare does with a match that is not allowed. `try` leaves the node to the builder."""
     guesses: bool = False
     """Whether the rewrite changes what the graph computes. If so, the checks compare against the changed graph."""
+    opset: int = 1
+    """The lowest opset that has the operators that it writes."""
 
     def rule(
-        self, *ops: str, where: Condition = lambda node: True, late: bool = False, before_opset: int | None = None
+        self,
+        *ops: str,
+        where: Condition = lambda node: True,
+        late: bool = False,
+        before_opset: int | None = None,
+        refused_as: Sequence[str] = (),
+        only_if_named: bool = False,
     ) -> Callable[[Apply], "Rule"]:
         """A decorator that makes a function into a `Rule` of this rewrite. `Rule` explains the arguments."""
 
         def decorate(apply: Apply) -> Rule:
-            return Rule(self, frozenset(ops), where, apply, late, before_opset)
+            return Rule(self, frozenset(ops), where, apply, late, before_opset, frozenset(refused_as), only_if_named)
 
         return decorate
 
@@ -68,10 +78,16 @@ class Rule:
     """Whether to wait until the other rules are done, and the nodes that they made useless are gone."""
     before_opset: int | None
     """The first opset at which the rule is not needed; None if every opset needs it."""
+    refused_as: frozenset[str]
+    """The operators whose refusal calls for the rule, if those are not its own."""
+    only_if_named: bool
+    """Whether the rule is so slow that it is only for the nodes that a refusal names, once fp32 has not helped."""
 
     def matches(self, node: gs.Node, opset: int) -> bool:
         """Whether the rule applies to the node. No rule applies to a node with an input of unknown type."""
         if self.before_opset is not None and opset >= self.before_opset:
+            return False
+        if opset < self.rewrite.opset:
             return False
         if self.ops and nodes.kind(node) not in self.ops:
             return False

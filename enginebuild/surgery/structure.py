@@ -80,8 +80,13 @@ def _defined_ids(scope: gs.Graph) -> set[int]:
     return ids
 
 
-def upstream(tensor: gs.Tensor, stop: Callable[[gs.Tensor], bool]) -> list[gs.Tensor]:
-    """Where a tensor's value comes from: the nearest tensors for which `stop` is true, or that no node makes."""
+def upstream(
+    tensor: gs.Tensor, stop: Callable[[gs.Tensor], bool], sources: Callable[[gs.Node], list[gs.Tensor]] = reads
+) -> list[gs.Tensor]:
+    """Where a tensor's value comes from: the nearest tensors for which `stop` is true, or that no node makes.
+
+    `sources` says which of the tensors that a node reads are followed.
+    """
     found = []
     seen = set()
     pending = [tensor]
@@ -93,7 +98,7 @@ def upstream(tensor: gs.Tensor, stop: Callable[[gs.Tensor], bool]) -> list[gs.Te
         if stop(current) or not current.inputs:
             found.append(current)
         else:
-            pending += reads(current.inputs[0])
+            pending += sources(current.inputs[0])
     return found
 
 

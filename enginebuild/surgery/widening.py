@@ -1,4 +1,4 @@
-"""Keep in fp32 the 16-bit nodes that a parser refused: the last resort, where no rewrite applies.
+"""Keep in fp32 the 16-bit nodes that a parser refused: the remedy where no rule applies.
 
 A parser refuses a 16-bit node because it has no layer for that type, or because it mixes in a float32 constant of its
 own. It makes such constants for float attributes (Gemm's alpha) and for inputs that are left out (a GRU's first state).

@@ -99,6 +99,13 @@ class NodeWriter:
             return tensor
         return self("Cast", tensor, to=nodes.element_type(dtype))
 
+    def in_float32(self, tensor: gs.Tensor) -> gs.Tensor:
+        """The tensor in float32. If a Cast rounded it from float32, this is the tensor before that Cast."""
+        cast = nodes.producer(tensor, "Cast")
+        if cast and nodes.type_name(cast.inputs[0]) == "float32" and nodes.type_name(tensor) in nodes.FLOATS:
+            return cast.inputs[0]
+        return self.cast(tensor, np.float32)
+
     def slice(self, tensor: gs.Tensor, axis: int, start: int | gs.Tensor, end: int | gs.Tensor) -> gs.Tensor:
         """A range of one axis. `start` and `end` are numbers, or tensors of shape [1]."""
         starts = [start] if isinstance(start, int) else start
@@ -109,9 +116,25 @@ class NodeWriter:
         """The length of one axis, as a tensor of shape [1]."""
         return self("Gather", self("Shape", tensor), [axis])
 
+    def fixed_size(self, size: int) -> gs.Constant:
+        """A number in the form that `axis_size` returns."""
+        return self.constant(np.array([size], np.int64))
+
     def arange(self, size: gs.Tensor) -> gs.Tensor:
         """As numpy.arange: 0, 1, ... up to `size`, which is a tensor of shape [1]."""
         return self("Range", 0, self("Squeeze", size, axes=[0]), 1)
+
+    def at_least(self, tensor: gs.Tensor, lowest: Operand) -> gs.Tensor:
+        """As Max, which takes integers only from opset 12."""
+        return self("Where", self("Less", tensor, lowest), lowest, tensor)
+
+    def at_most(self, tensor: gs.Tensor, highest: Operand) -> gs.Tensor:
+        """As Min, which takes integers only from opset 12."""
+        return self("Where", self("Greater", tensor, highest), highest, tensor)
+
+    def ceil_div(self, tensor: gs.Tensor, divisor: Operand) -> gs.Tensor:
+        """The quotient of two integers that are not negative, rounded up."""
+        return self("Div", self("Sub", self("Add", tensor, divisor), 1), divisor)
 
     def move_axis(self, tensor: gs.Tensor, source: int, destination: int) -> gs.Tensor:
         """As numpy.moveaxis. The tensor's rank must be known."""

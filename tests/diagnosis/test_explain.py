@@ -76,6 +76,7 @@ def test_a_size_at_which_the_graph_can_not_run(tmp_path):
     ("source", "words"),
     [
         (model("(float[4000] x) => (float[4000] y) { y, i = TopK(x, k) }", k=[4000]), "and K is 4000"),
+        (model("(float[40, 40] x) => (float y) { y = Det(x) }"), "a fixed size, of at most 32 rows"),
         (model("(float[2, 3] x) => (float[2, 2] y) { y = MatMul(x, x) }"), "not valid ONNX"),
         (
             model("(float[1, 1, 4] x) => (int64[1, 1, 3] y) { p, y = MaxPool<kernel_shape=[2]>(x) }"),
@@ -91,11 +92,17 @@ def test_a_size_at_which_the_graph_can_not_run(tmp_path):
             "Fix the height and width",
         ),
     ],
-    ids=["large k", "invalid", "second output", "antialias"],
+    ids=["large k", "large matrix", "invalid", "second output", "antialias"],
 )
 def test_causes(tmp_path, source, words):
     message = Prepared(tmp_path, source).refusal()
     assert message.startswith(f"node '{source.graph.node[0].name}'") and words in message
+
+
+def test_a_size_that_is_computed_from_the_data(tmp_path):
+    text = "(float[40] x) => (int64[?] y) { s = ReduceSum<keepdims=0>(x)  n = Cast<to=7>(s)  y = Range(zero, n, one) }"
+    message = Prepared(tmp_path, model(text, zero=np.int64(0), one=np.int64(1))).refusal()
+    assert message.startswith("node 'Range_y'") and "computed from the data" in message
 
 
 def test_the_manual_lists_every_rewrite():

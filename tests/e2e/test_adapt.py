@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from enginebuild.common.adapting import MAX_ROUNDS
@@ -81,15 +82,16 @@ def test_a_lock_file_that_says_not_adaptable_does_not_prevent_it(project, tmp_pa
 
 
 def test_a_refusal_that_fp32_does_not_help_is_explained_as_it_was(project):
-    text = "(float[batch, 2, 2] x) => (float[batch] y) { r = Relu(x)  y = Det(r) }"
+    text = "(float[batch, batch, batch] x) => (float[batch] y) { r = Relu(x)  y = Det(r) }"
     set_up(project, model(text, 18), precisions=["fp16"])
     failed = project.make(code=1)
     assert "adapt:m:fp16:ada" in failed.built
-    assert "node 'Det_y' (Det: float16[batch, 2, 2] -> float16[batch])" in failed.error
+    assert "node 'Det_y' (Det: float16[batch, batch, batch] -> float16[batch])" in failed.error
     assert "This builder has no Det operator" in failed.error and "graph: {cut: [r]}" in failed.error
+    assert "at most 32 rows" in failed.error
     assert failed.having("failed") == {"engine:m:fp16:ada"}
     assert "Det_y" in Path(project / failed.steps["engine:m:fp16:ada"]["log"]).read_text()
-    assert "tried    engine:m:fp16:ada: the parser refused Det" in failed.err
+    assert "tried    engine:m:fp16:ada: TensorRT refused Det" in failed.err
     assert "built    engine:" not in failed.err
     again = project.make(code=1)
     assert again.error == failed.error
@@ -97,8 +99,20 @@ def test_a_refusal_that_fp32_does_not_help_is_explained_as_it_was(project):
     assert "has no Det operator" in json.dumps(project.run("status", "--json", code=None).json)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not onnx.defs.has("SwiGLU"), reason="this onnx has no SwiGLU")
+def test_a_definition_is_used_in_16_bits_if_fp32_does_not_help(project):
+    set_up(project, model("(float16[batch, 4] x) => (float16[batch, 4] y) { y = SwiGLU(x, x) }", 28))
+    project.make()
+    engine = project.manifest["m/m.fp32.ada.engine"]
+    assert (rewrites(engine), engine["kept"]) == ({"onnx_definition": 1}, [])
+    assert "nothing to diagnose" in project.run("diagnose", "m").out
+
+
 def test_the_rounds_are_limited(project):
-    operators = ["Abs", "Neg", "Relu", "Sigmoid", "Sin", "Cos", "Tanh", "Erf", "Softsign"][: MAX_ROUNDS + 1]
+    operators = ["Abs", "Neg", "Relu", "Sigmoid", "Sin", "Cos", "Tanh", "Erf", "Atan", "Floor", "Ceil"][
+        : MAX_ROUNDS + 1
+    ]
     chain = "  ".join(f"t{index + 1} = {op}(t{index})" for index, op in enumerate(operators))
     text = f"(float[batch, 2] t0) => (float[batch, 2] t{MAX_ROUNDS + 1}) {{ {chain} }}"
     set_up(project, model(text, 18), "no 16 bits", precisions=["fp16"])

@@ -126,7 +126,7 @@ def test_nodes_like_the_refused_one_go_with_it_and_no_others(tmp_path, parser_10
 
 
 @cases(
-    in_fp32=model("(float[2, 2] x) => (float y) { y = Det(x) }"),
+    in_fp32=model("(float[40, 40] x) => (float y) { y = Det(x) }"),
     a_plugin=model("(float16[2] x) => (float16[2] y) { y = acme.Warp(x) }"),
 )
 def test_what_cannot_be_widened_gives_no_graph(tmp_path, source):

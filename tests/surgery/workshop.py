@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 
 from enginebuild.common import shapes
+from enginebuild.common.adapting import MAX_ROUNDS
 from enginebuild.common.filenames import BASELINE
 from enginebuild.errors import StepError
 from enginebuild.steps import adapt, engine, prepare
@@ -55,6 +56,8 @@ class Prepared:
     def __init__(self, tmp_path, source, allow=(), **params):
         self.tmp_path = tmp_path
         self.warnings = []
+        self.builder = {"builder": "tensorrt-rtx", "capabilities": [89], "options": {}}
+        self.context = {}
         self.source = source
         if isinstance(source, onnx.ModelProto):
             self.source = Path(tempfile.mkdtemp(dir=tmp_path), "source.onnx")
@@ -110,12 +113,12 @@ class Prepared:
     def try_building(self, **ranges):
         """Run the engine step, and return its facts. They may be the parser's refusal."""
         profile = {name: ranges.get(name, [1, 2, 4]) for name in self.names}
-        params = {"builder": "tensorrt-rtx", "capabilities": [89], "inputs": self.facts["inputs"]}
-        params |= {"profiles": [profile], "feeds": {}, "options": {}}
-        step = job(self.tmp_path, params, model=self.folder)
+        params = {**self.builder, "inputs": self.facts["inputs"], "profiles": [profile], "feeds": {}}
+        step = job(self.tmp_path, params, self.context, model=self.folder)
         with skipping_what_rtx_1_4_lacks():
             facts = engine.run(step)
-        assert "refused" in facts or (step.out / "model.engine").stat().st_size
+        self.engine = step.out / "model.engine"
+        assert "refused" in facts or self.engine.stat().st_size
         return facts
 
     def refusal(self, **ranges):
@@ -133,6 +136,20 @@ class Prepared:
         self.rewrites = {rewrite["name"] for rewrite in adapt.run(step)["rewrites"]}
         self.folder = step.out
         return self
+
+    def adapt_until_built(self, **ranges):
+        """As `make` does. `rewrites` is then those of all rounds."""
+        self.rewrites = set()
+        for _ in range(MAX_ROUNDS):
+            refused = self.try_building(**ranges).get("refused")
+            if not refused:
+                return self
+            step = job(self.tmp_path, {"refused": refused}, model=self.folder)
+            applied = adapt.run(step)["rewrites"]
+            assert applied, refused["message"]
+            self.rewrites |= {rewrite["name"] for rewrite in applied}
+            self.folder = step.out
+        raise AssertionError("it is still refused")
 
 
 def failure(tmp_path, source, **params):

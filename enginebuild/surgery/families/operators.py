@@ -3,18 +3,18 @@
 from typing import NamedTuple
 
 import numpy as np
-import onnx.inliner
 import onnx_graphsurgeon as gs
 
 from enginebuild.errors import StepError
 from enginebuild.graphs import nodes
-from enginebuild.surgery import folding, structure
+from enginebuild.surgery import definitions, folding, structure
+from enginebuild.surgery.definitions import DEFINITION
 from enginebuild.surgery.rewrite import Rewrite
 from enginebuild.surgery.writer import NodeWriter
 
 ANTIALIAS = Rewrite("resize_antialias", "an antialiased Resize becomes one matrix product an axis", when="refused")
+RESIZE_MODE = Rewrite("resize_mode", "a Resize in a mode that TensorRT lacks becomes matrix products", when="refused")
 COL2IM = Rewrite("col2im", "Col2Im becomes a ConvTranspose", when="refused")
-DEFINITION = Rewrite("onnx_definition", "an operator is replaced by ONNX's definition of it", when="refused")
 
 _DEFINED_BY_ONNX = [
     "AffineGrid",
@@ -31,14 +31,16 @@ _DEFINED_BY_ONNX = [
     "SoftmaxCrossEntropyLoss",
     "Swish",
 ]
-"""Operators that ONNX defines as functions of other operators."""
+"""Operators whose definitions are tried before fp32 is. Any other's is the last resort: see definitions.py."""
 
 
 class _AxisResize(NamedTuple):
-    """How to resize the last axis of a [1, 1, n, n] matrix as a Resize node does one axis. One of the two is None."""
+    """How to resize the last axis of a [1, 1, n, n] matrix as a Resize does one axis. It has `scales` or `sizes`."""
 
     scales: nodes.Array | None = None
     sizes: list[int] | None = None
+    roi: nodes.Array | None = None
+    """Only if the node crops the axis."""
 
 
 def _axis_resizes(node: gs.Node) -> dict[int, _AxisResize] | None:
@@ -49,6 +51,7 @@ def _axis_resizes(node: gs.Node) -> dict[int, _AxisResize] | None:
     if input_shape is None or output_shape is None:
         return None
     uses_scales = scales is not None and scales.size > 0
+    crops = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
 
     resizes = {}
     for index, axis in enumerate(node.attrs.get("axes", range(len(input_shape)))):
@@ -60,14 +63,16 @@ def _axis_resizes(node: gs.Node) -> dict[int, _AxisResize] | None:
             unchanged = axis == 0  # no one resizes the batch
         else:
             unchanged = old == new
-        if unchanged:
+        start, end = nodes.value(node.inputs[1]).reshape(2, -1)[:, index] if crops else (0, 1)
+        if unchanged and (start, end) == (0, 1):
             continue
+        roi = np.array([0, 0, 0, start, 1, 1, 1, end], np.float32) if crops else None
         if not nodes.is_static((old, new)):
             return None
         if uses_scales:
-            resizes[axis] = _AxisResize(scales=np.array([1, 1, 1, scales[index]], np.float32))
+            resizes[axis] = _AxisResize(scales=np.array([1, 1, 1, scales[index]], np.float32), roi=roi)
         else:
-            resizes[axis] = _AxisResize(sizes=[1, 1, old, new])
+            resizes[axis] = _AxisResize(sizes=[1, 1, old, new], roi=roi)
     return resizes
 
 
@@ -80,7 +85,7 @@ def _is_supported_antialias(node: gs.Node) -> bool:
 
 
 @ANTIALIAS.rule("Resize", where=_is_supported_antialias)
-def antialias(node: gs.Node, write: NodeWriter) -> gs.Tensor:
+def by_matrices(node: gs.Node, write: NodeWriter) -> gs.Tensor:
     x = node.inputs[0]
     resizes = _axis_resizes(node)
     assert resizes is not None  # the rule matched
@@ -88,15 +93,30 @@ def antialias(node: gs.Node, write: NodeWriter) -> gs.Tensor:
         weights = _resize_weights(write, node, axis, resize).astype(nodes.dtype(x))
         x = write.move_axis(x, axis, -1)
         x = write("MatMul", x, weights)
+        if resize.roi is not None and not weights.any(axis=0).all():
+            x = write("Where", weights.any(axis=0), x, node.attrs.get("extrapolation_value", 0.0))
         x = write.move_axis(x, -1, axis)
     return x
+
+
+def _has_refused_mode(node: gs.Node) -> bool:
+    mode = node.attrs.get("coordinate_transformation_mode")
+    if mode == "tf_crop_and_resize":
+        if nodes.value(nodes.given(node, 1)) is None:
+            return False
+    elif mode != "half_pixel_symmetric":
+        return False
+    return node.attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch" and _axis_resizes(node) is not None
+
+
+resize_mode = RESIZE_MODE.rule("Resize", where=_has_refused_mode)(by_matrices.apply)
 
 
 def _resize_weights(write: NodeWriter, node: gs.Node, axis: int, resize: _AxisResize) -> nodes.Array:
     """The matrix that resizes one axis. Resizing is linear, so in any mode that is the resized identity matrix."""
     identity = np.eye(node.inputs[0].shape[axis], dtype=np.float32)[None, None]
-    attrs = {key: value for key, value in node.attrs.items() if key != "axes"}
-    write("Resize", identity, scales=resize.scales, sizes=resize.sizes, **attrs)
+    attrs = {key: value for key, value in node.attrs.items() if key not in ("axes", "extrapolation_value")}
+    write("Resize", identity, roi=resize.roi, scales=resize.scales, sizes=resize.sizes, **attrs)
     probe = write.new_nodes.pop()  # it is run now, and is no part of the graph
     results = folding.evaluate(probe, write.opset)
     if results is None:
@@ -146,29 +166,9 @@ def col2im(node: gs.Node, write: NodeWriter) -> gs.Tensor:
     return write("Reshape", y, [-1, channels, *image_shape.tolist()])
 
 
-def _inline_definition(node: gs.Node, write: NodeWriter) -> list[gs.Tensor | None]:
-    """Replace a node with the function by which ONNX defines its operator."""
-    model = folding.single_node_model(node, write.opset)
-    # Before version 1.24, onnx inlines a function without the defaults of its attributes.
-    for name, attribute in onnx.defs.get_schema(node.op, write.opset).attributes.items():
-        if name not in node.attrs and attribute.default_value.type:
-            model.graph.node[0].attribute.append(attribute.default_value)
-    model = onnx.inliner.inline_selected_functions(model, [("", node.op)], inline_schema_functions=True)
-    definition = gs.import_onnx(model)
-    if any(inner.op == node.op for inner in definition.nodes):
-        raise StepError(f"TensorRT refuses {nodes.describe(node)}, and ONNX has no definition of it to use")
-    for inner in nodes.every(definition):
-        inner.name = f"{write.stem}~{inner.op}"
-        inner.domain = None
-
-    distinct_inputs = {tensor.name: tensor for tensor in nodes.present(node.inputs)}
-    results = iter(write.inline(definition, list(distinct_inputs.values())))
-    return [next(results) if tensor.name else None for tensor in node.outputs]
-
-
 def _returns_statistics(node: gs.Node) -> bool:
     return len(node.outputs) > 1
 
 
-defined_by_onnx = DEFINITION.rule(*_DEFINED_BY_ONNX)(_inline_definition)
-layer_norm_with_statistics = DEFINITION.rule("LayerNormalization", where=_returns_statistics)(_inline_definition)
+defined_by_onnx = DEFINITION.rule(*_DEFINED_BY_ONNX)(definitions.inline)
+layer_norm_with_statistics = DEFINITION.rule("LayerNormalization", where=_returns_statistics)(definitions.inline)

@@ -1,6 +1,6 @@
-"""Rewrite the scatters that have a reduction, which combines the updates that land on one place.
+"""Rewrite TensorScatter, and the scatters that have a reduction, which combines the updates that land on one place.
 
-Each update's index is compared with every place. The updates that hit a place are then reduced into it.
+For a reduction, each update's index is compared with every place, and the updates that hit are reduced into it.
 """
 
 from typing import NamedTuple
@@ -18,6 +18,7 @@ SCATTER = Rewrite(
     when="allowed",
     problem="This builder can't scatter with a reduction (add, mul, max or min).",
 )
+CACHE_UPDATE = Rewrite("tensor_scatter", "TensorScatter becomes a gather and a Where", when="refused")
 
 
 class _Reduction(NamedTuple):
@@ -111,3 +112,20 @@ def scatter_elements(node: gs.Node, write: NodeWriter) -> gs.Tensor:
     hits = write("Equal", places, write("Unsqueeze", indices, axes=[axis]))
     updates = write("Unsqueeze", updates, axes=[axis])
     return _reduce_into(write, node, data, hits, updates, axis + 1)
+
+
+@CACHE_UPDATE.rule("TensorScatter", where=lambda node: bool(node.inputs[0].shape))
+def tensor_scatter(node: gs.Node, write: NodeWriter) -> gs.Tensor:
+    """Each place in the cache reads the update that lands on it, if there is one."""
+    cache, updates, starts = nodes.padded(node, 3)
+    rank = len(cache.shape)
+    axis = node.attrs.get("axis", -2) % rank
+    length = write.axis_size(cache, axis)
+    sources = write("Reshape", write.arange(length), [-1] + [1] * (rank - 1 - axis))
+    if starts is not None:
+        sources = write("Sub", sources, write("Reshape", starts, [-1] + [1] * (rank - 1)))
+    if node.attrs.get("mode") == "circular":
+        sources = write("Mod", sources, length)
+    clamped = write.at_most(write.at_least(sources, 0), write("Sub", write.axis_size(updates, axis), 1))
+    values = write("GatherElements", updates, write("Expand", clamped, write("Shape", cache)), axis=axis)
+    return write("Where", write("Equal", sources, clamped), values, cache)

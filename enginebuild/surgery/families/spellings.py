@@ -14,6 +14,7 @@ from enginebuild.surgery.writer import NodeWriter
 NO_REDUCTION = Rewrite("scatter_default", 'ScatterND loses reduction="none", which is its default', when="refused")
 EINSUM = Rewrite("einsum_letters", "an Einsum's equation is written in lower case", when="refused")
 INTEGERS = Rewrite("integer_operands", "Relu and Pow on integers become operators that take them", when="refused")
+OPTIONAL = Rewrite("optional_tensor", "an optional value that is always there is used as it is", when="refused")
 
 _INTEGER_TYPES = ("int32", "int64")
 
@@ -80,3 +81,11 @@ def integer_base(node: gs.Node, write: NodeWriter) -> gs.Tensor:
     for _ in range(int(nodes.value(node.inputs[1])) - 1):
         power = write("Mul", power, base)
     return power
+
+
+@OPTIONAL.rule("OptionalGetElement", "OptionalHasElement")
+def optional_tensor(node: gs.Node, write: NodeWriter) -> gs.Tensor:
+    """A graph with a true optional value is turned away when it is read, so the input is a plain tensor, or none."""
+    if node.op == "OptionalHasElement":
+        return write.constant(nodes.given(node, 0) is not None)
+    return node.inputs[0]

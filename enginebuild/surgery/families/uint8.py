@@ -5,11 +5,13 @@ hold the same numbers, and its result is cast back to uint8. The next node looks
 unless it makes an output.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from enginebuild.graphs import nodes
-from enginebuild.surgery import structure
+from enginebuild.surgery import definitions, structure
 from enginebuild.surgery.rewrite import Rewrite
 from enginebuild.surgery.writer import NodeWriter
 
@@ -20,6 +22,9 @@ _INTEGER_ARITHMETIC = {"Add", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseX
 
 _LEFT_ALONE = {"Cast", "ConvInteger", "DequantizeLinear", "Loop", "MatMulInteger", "QuantizeLinear", "Scan"}
 """Operators that the general rule below skips. All but Scan have rules of their own."""
+
+_ONLY_ON_BYTES = {"Pack", "Unpack"}
+"""Operators that take no other type. They are replaced by ONNX's definitions of them."""
 
 _CASTABLE = ("float32", "float16")
 """The types that TensorRT casts uint8 to and from."""
@@ -90,6 +95,19 @@ def cast(node: gs.Node, write: NodeWriter) -> gs.Tensor:
     return write.cast(floats, nodes.dtype(result))
 
 
+def _is_between_bytes(node: gs.Node) -> bool:
+    return {nodes.type_name(node.inputs[0]), nodes.type_name(node.outputs[0])} == {"int8", "uint8"}
+
+
+@UINT8.rule("BitCast", where=_is_between_bytes, late=True)
+def bit_cast(node: gs.Node, write: NodeWriter) -> gs.Tensor:
+    source = node.inputs[0]
+    if not _is_uint8(source):
+        return from_floats(write, _wrap_around(write, source))
+    floats = _to_floats(write, source)
+    return write.cast(write("Where", write("Greater", floats, 127), write("Sub", floats, 256), floats), np.int8)
+
+
 def _computes_on_uint8(node: gs.Node) -> bool:
     if node.op == "ConstantOfShape":
         return _is_uint8(node.outputs[0])
@@ -99,8 +117,10 @@ def _computes_on_uint8(node: gs.Node) -> bool:
 
 
 @UINT8.rule(where=_computes_on_uint8, late=True)
-def compute_in_floats(node: gs.Node, write: NodeWriter) -> list[gs.Tensor]:
+def compute_in_floats(node: gs.Node, write: NodeWriter) -> Sequence[gs.Tensor | None]:
     """The general rule, for any operator."""
+    if node.op in _ONLY_ON_BYTES:
+        return definitions.inline(node, write)
     inputs = _float_inputs(write, node)
     if node.op == "ConstantOfShape":
         results = write.copy_of(node, inputs, value=_to_floats(write, node.attrs["value"]))

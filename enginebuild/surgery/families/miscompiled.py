@@ -1,0 +1,34 @@
+"""Write in another, equal form what some builders take and then compute wrongly."""
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from enginebuild.graphs import nodes
+from enginebuild.surgery.rewrite import Rewrite
+from enginebuild.surgery.writer import NodeWriter
+
+TRILU = Rewrite("trilu", "Trilu becomes a Where", when="wrong")
+PRODUCT_CAST = Rewrite("product_cast", "a matrix product is rounded before its cast to an integer", when="wrong")
+
+
+@TRILU.rule("Trilu")
+def trilu(node: gs.Node, write: NodeWriter) -> gs.Tensor:
+    """TensorRT-RTX 1.6 gets the upper triangle wrong."""
+    x, diagonal = nodes.padded(node, 2)
+    rows = write("Unsqueeze", write.arange(write.axis_size(x, -2)), axes=[1])
+    distances = write("Sub", write.arange(write.axis_size(x, -1)), rows)
+    comparison = "GreaterOrEqual" if node.attrs.get("upper", 1) else "LessOrEqual"
+    is_kept = write(comparison, distances, 0 if diagonal is None else diagonal)
+    return write("And", is_kept, x) if nodes.dtype(x) == np.bool_ else write("Where", is_kept, x, 0)
+
+
+def _casts_product_to_integer(node: gs.Node) -> bool:
+    product = nodes.producer(node.inputs[0], "MatMul", "Gemm", "Conv")
+    return product is not None and nodes.type_name(node.outputs[0]) in ("int8", "int32", "int64")
+
+
+@PRODUCT_CAST.rule("Cast", where=_casts_product_to_integer)
+def product_cast(node: gs.Node, write: NodeWriter) -> list[gs.Tensor]:
+    """TensorRT-RTX 1.4 and 1.5 fuse the cast into the product, and get that wrong. Rounding keeps them apart."""
+    x = node.inputs[0]
+    return write.copy_of(node, [write("Where", write("Less", x, 0), write("Ceil", x), write("Floor", x))])
