@@ -1,4 +1,7 @@
-"""Mend a graph again for one engine, which missed on a GPU although the graph had passed on the CPU.
+"""Find another graph for one engine, which missed on a GPU although its graph had passed on the CPU.
+
+The graph is first mended again. If that does not help, the builder may compute some operator wrongly. So the published
+graph is then written with other operators wherever an equal rewrite exists, and may be mended again after that.
 
 The published graph is shared by all targets, so it stays as it is. The new one is this engine's own.
 
@@ -16,7 +19,7 @@ from enginebuild.common.precisions import UNCONVERTED
 from enginebuild.common.tuples import NamedTuple
 from enginebuild.core.task import Recipe
 from enginebuild.errors import StepError, Unavailable
-from enginebuild.plan import tolerances
+from enginebuild.plan import adaptations, tolerances
 from enginebuild.store import digests
 
 if TYPE_CHECKING:
@@ -33,6 +36,7 @@ _FROM_ONNX = (
     "Under `--from onnx` the graph can't be mended for this GPU. Run `enginebuild lock` without that flag on a machine "
     "that has both the GPU and the model. Or name sensitive nodes in `convert.keep_fp32`, and lock the graph again."
 )
+_USE_LOCKED = "Restore the lock file's engine with `enginebuild make --locked`, or build with -B on that GPU."
 
 
 class NotMended(StepError):
@@ -40,7 +44,7 @@ class NotMended(StepError):
 
 
 class Candidate(NamedTuple):
-    """A graph to build an engine from: the published one, or one that was mended for this engine."""
+    """A graph to build an engine from: the published one, or one that was mended or rewritten for this engine."""
 
     result: GraphResult
     summary: GraphSummary
@@ -49,7 +53,11 @@ class Candidate(NamedTuple):
     aim: Limits | None
     """What it was mended to, if that is tighter than the spec."""
     misses: list[GpuMiss]
-    """Those of the candidates before it."""
+    """Those of the candidates that led to it."""
+
+    @property
+    def is_rewritten(self) -> bool:
+        return _is_rewritten(self.misses)
 
     @property
     def attempt(self) -> str:
@@ -59,7 +67,7 @@ class Candidate(NamedTuple):
 
 def past_recorded_misses(engine: EngineTasks, graph: Checked) -> Recipe[Candidate]:
     """The first candidate whose engine is not known to miss. Raises an error if it can't be had."""
-    candidate = Candidate(graph.result, graph.summary, graph.measured, aim=None, misses=[])
+    candidate = _published(graph)
     builder = engine.builder
     can_measure = bool(builder.gpus) and not builder.foreign and not engine.model_tasks.check_idle
     on_record = engine.history.gpu_misses(engine.path, can_measure)
@@ -68,9 +76,15 @@ def past_recorded_misses(engine: EngineTasks, graph: Checked) -> Recipe[Candidat
     while on_record:
         build = _build_digest(engine, graph, candidate)
         miss = next((each for each in on_record if each["build"] == build), None)
-        if miss is None or not _still_missing(engine, miss):
+        if miss is None or not (miss.get("problem") or _still_missing(engine, miss)):
             break
         known = f"the engine of this graph is known to miss on {miss['gpu']}: {_describe(engine, miss)}"
+        if miss.get("rewritten"):
+            other = yield from _with_equal_rewrites(engine, graph, candidate._replace(misses=[miss]))
+            if other is None:
+                raise StepError(f"{known}\nThe rewrites that cured that can't be made here. {_USE_LOCKED}")
+            candidate = other
+            continue
         if candidate.measured is None:
             flag = "--from onnx" if engine.graph.locked else "--no-check"
             fix = "Build without that flag, or restore the lock file's engine with `enginebuild make --locked`."
@@ -116,8 +130,9 @@ def mend(engine: EngineTasks, graph: Checked, last: Candidate, miss: GpuMiss) ->
         mended = yield from step.result()
     except StepError as error:
         raise NotMended(f"To make up for that, it needs tighter bounds on the CPU, and {error}.") from None
+    nothing_more = NotMended(f"Mending finds nothing more to keep. {_KEEP_NODES}")
     if mended.files == last.result.files or (_is_only_parts(missed) and not _saves_parts(mended.facts)):
-        raise NotMended(f"Mending finds nothing more to keep. {_KEEP_NODES}")
+        raise nothing_more
     measured = yield from engine.graph.measure(mended, graph.reference, engine.named("check"), f"{step.attempt}-mend")
     summary: GraphSummary = {
         "rewrites": graph.summary["rewrites"],
@@ -125,7 +140,53 @@ def mend(engine: EngineTasks, graph: Checked, last: Candidate, miss: GpuMiss) ->
         "share": mended.facts["share"],
         "check": engine.graph.verdict(measured, graph.prepared, graph.reference),
     }
-    return Candidate(mended, summary, measured, aim, misses)
+    candidate = Candidate(mended, summary, measured, aim, misses)
+    if not last.is_rewritten:
+        return candidate
+    other = yield from _with_equal_rewrites(engine, graph, candidate)
+    if other is None or other.result.files == last.result.files:
+        raise nothing_more
+    return other
+
+
+def rewrite(
+    engine: EngineTasks, graph: Checked, last: Candidate, gpu: str, measured: contracts.Measured
+) -> Recipe[Candidate | None]:
+    """The candidate after `last`, whose engine is wrong and can't be mended. None if there is nothing to try.
+
+    Any mending so far was for a fault that it could not cure, so it is dropped, with the misses that it added.
+    """
+    if last.is_rewritten:
+        return None
+    miss = last.misses[0] if last.misses else miss_of(engine, graph, last, gpu, measured)
+    if miss is None:
+        miss = {"build": _build_digest(engine, graph, last), "gpu": gpu, "values": {}}
+        miss["problem"] = tolerances.misses(engine.model, engine.precision, measured)[0]
+    candidate = _published(graph)._replace(misses=[{**miss, "rewritten": True}])
+    return (yield from _with_equal_rewrites(engine, graph, candidate))
+
+
+def _published(graph: Checked) -> Candidate:
+    return Candidate(graph.result, graph.summary, graph.measured, aim=None, misses=[])
+
+
+def _with_equal_rewrites(engine: EngineTasks, graph: Checked, candidate: Candidate) -> Recipe[Candidate | None]:
+    """The candidate with its graph rewritten. None if no rewrite applies, or if the result misses on the CPU."""
+    miss = candidate.misses[0]
+    attempt = f"{candidate.attempt}-rewrite"
+    params: contracts.AdaptParams = {"refused": {"nodes": [], "operators": []}, "after_miss": True}
+    reason = f"on {miss['gpu']}, {_describe(engine, miss)}"
+    adapted = yield from adaptations.adapt(engine, candidate.result, params, attempt, reason)
+    if adapted is None:
+        return None
+    try:
+        measured = yield from engine.graph.measure(adapted, graph.reference, engine.named("check"), attempt)
+        check = engine.graph.verdict(measured, graph.prepared, graph.reference)
+    except StepError:
+        return None
+    summary = candidate.summary.copy()
+    adaptations.add_to(summary, adapted.facts, engine.precision, check)
+    return candidate._replace(result=adapted, summary=summary, measured=measured)
 
 
 def _aim(engine: EngineTasks, last: Candidate, missed: list[Figure]) -> Limits:
@@ -136,7 +197,7 @@ def _aim(engine: EngineTasks, last: Candidate, missed: list[Figure]) -> Limits:
         raise NotMended(_FROM_ONNX)
     if not last.measured or "errors" not in last.measured:
         raise NotMended(f"The graph was not measured on the CPU, so it can't be mended. {_KEEP_NODES}")
-    if len(last.misses) >= MAX_ROUNDS:
+    if sum(not miss.get("rewritten") for miss in last.misses) >= MAX_ROUNDS:
         raise NotMended(f"It was mended and built again {MAX_ROUNDS} times. {_KEEP_NODES}")
     spec = tolerances.limits(engine.model, engine.precision, last.measured)
     from enginebuild.plan import aiming
@@ -160,7 +221,10 @@ def _still_missing(engine: EngineTasks, miss: GpuMiss) -> list[Figure]:
 
 
 def _describe(engine: EngineTasks, miss: GpuMiss) -> str:
-    figure = _still_missing(engine, miss)[0]
+    figures = _still_missing(engine, miss)
+    if not figures:
+        return miss.get("problem", "")
+    figure = figures[0]
     value = bounds.number(figure.value, figure.bound)
     return f"{figure.metric} of {figure.output!r} is {value}, and must be {bounds.describe(figure.bound)}"
 
@@ -172,7 +236,13 @@ def _build_digest(engine: EngineTasks, graph: Checked, candidate: Candidate) -> 
 
 
 def _attempt(misses: list[GpuMiss]) -> str:
+    if _is_rewritten(misses):
+        return f"rewritten-{len(misses)}"
     return f"after-miss-{len(misses)}" if misses else ""
+
+
+def _is_rewritten(misses: list[GpuMiss]) -> bool:
+    return any(miss.get("rewritten") for miss in misses)
 
 
 def _is_only_parts(missed: list[Figure]) -> bool:

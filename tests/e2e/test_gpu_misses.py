@@ -1,10 +1,11 @@
-"""An engine that misses on the GPU is mended and built again. The builder is real, and the GPU is a FAKE."""
+"""An engine that misses on the GPU is built again from another graph. The builder is real, and the GPU is a FAKE."""
 
 import json
 import os
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 
 from enginebuild.plan.remending import MAX_ROUNDS
@@ -170,3 +171,49 @@ def test_a_hidden_part_that_no_mend_saves_is_a_warning(project):
     assert f"warning: {VERIFY}: {caveat}" in run.err
     assert_nothing_to_do(project, env=env)
     assert_nothing_to_do(project)
+
+
+def with_trilu(project, precision):
+    """The graph of `graded_losses`, followed by an operator that has an equal rewrite."""
+    graph = onnx.load(project / "m.onnx")
+    graph.graph.node[-1].output[0] = "full"
+    graph.graph.node.append(onnx.helper.make_node("Trilu", ["full"], ["y"], "triangle"))
+    project.write("m.onnx", graph)
+    set_up(project, precisions=[precision])
+    return f"m/m.{precision}.ada.engine"
+
+
+def test_an_engine_that_gives_nan_is_built_again_with_other_operators(project, tmp_path):
+    path = with_trilu(project, "fp32")
+    env = gpu({"errors": {"y": 0.0}, "problems": ["'y' has NaN"]}, 0.0)
+    project.run("lock", env=env)
+    engine = project.manifest[path]
+    assert ([each["name"] for each in engine["rewrites"]], engine["verified"]) == (["trilu"], True)
+    assert [(miss["problem"], miss["rewritten"]) for miss in engine["gpu_misses"]] == [("'y' has NaN", True)]
+    assert project.manifest["m/m.fp32.onnx"]["rewrites"] == []
+    assert_nothing_to_do(project, env=env)
+    assert_nothing_to_do(project, "--require-verified")
+
+    other = project.clone(tmp_path / "other")  # with no GPU, and only the lock file to tell of the miss
+    other.make("--from", "onnx")
+    assert other.digest(f"build/{path}") == engine["sha256"]
+
+
+@pytest.mark.slow
+def test_rewriting_starts_again_from_the_graph_that_was_not_mended(project):
+    path = with_trilu(project, "fp16")
+    env = gpu(*[0.0206] * (MAX_ROUNDS + 2), 0.012)  # the first rewritten engine misses too, and mending then helps
+    project.make(env=env)
+    engine = project.manifest[path]
+    assert ([each["name"] for each in engine["rewrites"]], engine["kept"]) == (["trilu"], ["a3", "t4"])
+    assert [miss.get("rewritten") for miss in engine["gpu_misses"]] == [True, None]
+    assert_nothing_to_do(project, env=env)
+    assert_nothing_to_do(project)
+
+
+def test_an_engine_that_is_wrong_with_other_operators_too_is_not_published(project):
+    path = with_trilu(project, "fp32")
+    run = project.make(env=gpu(0.5, 0.4), code=1)
+    assert "with other operators too" in run.error
+    assert project.make(code=1).error == run.error
+    assert not (project / "build" / path).exists()
