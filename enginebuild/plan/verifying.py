@@ -147,6 +147,11 @@ def _first_fit(engine: EngineTasks, built: Built) -> Recipe[tuple[Built, GpuRun 
                 continue
         if tolerable:
             return tolerable
+        if other := (yield from remending.rewrite(engine, built.graph, built.candidate, run.gpu, run.facts)):
+            built = yield from building.build_candidate(engine, built.graph, other)
+            continue
+        if built.candidate.is_rewritten:
+            advice = f"It was wrong before its graph was written with other operators too. {advice}"
         reference = built.graph.reference
         samples = tolerances.sample_note(run.facts, reference.facts if reference else None)
         lines = [f"the engine is wrong on {run.gpu}, so it is not published:", *misses, *samples, advice]
