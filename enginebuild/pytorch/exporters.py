@@ -38,6 +38,8 @@ def dynamo(traceable: Traceable, folder: Path) -> Bounds:
     import onnx_ir
     from torch.fx import config
 
+    from enginebuild.pytorch import translations
+
     if hasattr(config, "do_not_emit_stack_traces"):  # stack traces take time, and would be dropped
         config.do_not_emit_stack_traces = True
     dynamic = [dict.fromkeys(_dynamic_axes(shape), torch.export.Dim.DYNAMIC) for shape in traceable.inputs.values()]
@@ -49,6 +51,7 @@ def dynamo(traceable: Traceable, folder: Path) -> Bounds:
         output_names=traceable.outputs,
         opset_version=traceable.opset,
         dynamo=True,
+        custom_translation_table=translations.TABLE,
         verbose=False,
     )
     graph = exported.model.graph
