@@ -5,7 +5,8 @@ first two become a Refusal with all that TensorRT said. For a crash, each node a
 """
 
 import mmap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -121,7 +122,9 @@ def _build(
     phase("parsing")
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, library.logger)  # it owns the weights, so it must outlive the build
-    if not parser.parse_from_file(str(model)):
+    with _without_rtx_roi_align(library):
+        is_parsed = parser.parse_from_file(str(model))
+    if not is_parsed:
         raise _why_not_parsed(library, log, _parser_errors(parser), request)
     if library.name == CLASSIC and config.get_flag(trt.BuilderFlag.VERSION_COMPATIBLE):
         _add_parser_plugins(library, builder, config, parser)
@@ -152,6 +155,26 @@ def _build(
     if for_unlisted_gpu and request.gpu:
         _check_loads_on_unlisted_gpu(library, engine_path, request.gpu, warn)
     return profiles.signature(network, input_shapes)
+
+
+@contextmanager
+def _without_rtx_roi_align(library: Library) -> Iterator[None]:
+    """Hide RTX's own RoiAlign plugin, so that the parser refuses that operator on every machine.
+
+    Without a GPU the plugin can't be made. With one, RTX 1.5 aborts the process.
+    """
+    if library.name != RTX:
+        yield
+        return
+    registry = library.trt.get_plugin_registry()
+    creators = [creator for creator in registry.all_creators or [] if creator.name == "ROIAlign_TRT"]
+    for creator in creators:
+        registry.deregister_creator(creator)
+    try:
+        yield
+    finally:
+        for creator in creators:  # an engine that was built with it may be loaded later
+            registry.register_creator(creator, "")
 
 
 def _data_dependent_layers(network: Any) -> list[ParserError]:
