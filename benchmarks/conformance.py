@@ -103,7 +103,7 @@ def make(folder):
     command = [sys.executable, "-m", "enginebuild", "make", "-k", "--json", "-f", folder / "engines.yaml"]
     with (folder / "make.log").open("w") as log:
         done = subprocess.run(command, stdout=subprocess.PIPE, stderr=log, check=False)
-    if done.returncode not in (0, 1):
+    if done.returncode not in (0, 1) or not done.stdout:
         sys.exit(f"make ended with status {done.returncode}: see {folder / 'make.log'}")
     return {step["model"]: step["error"] for step in json.loads(done.stdout)["steps"] if step["status"] == "failed"}
 

@@ -102,3 +102,12 @@ def test_what_a_builder_may_compute_wrongly_is_rewritten_only_after_a_miss(tmp_p
     prepared = adapted(tmp_path, source, after_miss=True)
     assert prepared.rewrites == {"trilu", "product_cast"}
     prepared.assert_equal(k=np.array(-1)).assert_equal(k=np.array(2)).build()
+
+
+def test_the_parser_never_tries_the_roi_align_plugin_of_rtx(tmp_path):
+    """That needs a GPU, so the same step would have two results."""
+    prepared = Prepared(tmp_path, CASES["roi_align"].source)
+    for _ in range(2):
+        refused = prepared.try_building()["refused"]
+        assert refused["operators"] == ["RoiAlign"]
+        assert "roiAlignPlugin" not in refused["message"]

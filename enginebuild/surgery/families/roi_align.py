@@ -1,4 +1,4 @@
-"""Write RoiAlign with Gather and MatMul, for builders that have no plugins.
+"""Write RoiAlign with Gather and MatMul, for TensorRT-RTX, whose plugin for it is not used: see trt/build.py.
 
 GridSample would be shorter. But its grid has the type of the features, which is too coarse in 16 bits, and it can't
 take each box from another image. Here positions are computed in float32 whatever the features' type.
