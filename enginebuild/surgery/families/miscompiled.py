@@ -8,7 +8,7 @@ from enginebuild.surgery.rewrite import Rewrite
 from enginebuild.surgery.writer import NodeWriter
 
 TRILU = Rewrite("trilu", "Trilu becomes a Where", when="wrong")
-PRODUCT_CAST = Rewrite("product_cast", "a matrix product is rounded before its cast to an integer", when="wrong")
+PRODUCT_CAST = Rewrite("product_cast", "a product is kept apart from its cast to an integer", when="wrong", opset=11)
 
 
 @TRILU.rule("Trilu")
@@ -24,11 +24,12 @@ def trilu(node: gs.Node, write: NodeWriter) -> gs.Tensor:
 
 def _casts_product_to_integer(node: gs.Node) -> bool:
     product = nodes.producer(node.inputs[0], "MatMul", "Gemm", "Conv")
-    return product is not None and nodes.type_name(node.outputs[0]) in ("int8", "int32", "int64")
+    is_of_floats = nodes.type_name(node.inputs[0]) in nodes.FLOATS
+    return product is not None and is_of_floats and nodes.type_name(node.outputs[0]) in ("int8", "int32", "int64")
 
 
 @PRODUCT_CAST.rule("Cast", where=_casts_product_to_integer)
 def product_cast(node: gs.Node, write: NodeWriter) -> list[gs.Tensor]:
-    """TensorRT-RTX 1.4 and 1.5 fuse the cast into the product, and get that wrong. Rounding keeps them apart."""
-    x = node.inputs[0]
-    return write.copy_of(node, [write("Where", write("Less", x, 0), write("Ceil", x), write("Floor", x))])
+    """TensorRT-RTX 1.5 gets the two wrong together. A CumSum over one element changes nothing, and keeps them apart."""
+    stacked = write("Unsqueeze", write.cast(node.inputs[0], np.float32), axes=[0])
+    return write.copy_of(node, [write("Squeeze", write("CumSum", stacked, np.int64(0)), axes=[0])])
