@@ -98,6 +98,8 @@ def _remarks(entry: ManifestEntry) -> list[str]:
     """The repairs that an artifact's graph had, and the nodes that were not converted."""
     model = entry["model"]
     remarks = []
+    if method := entry.get("export"):
+        remarks.append(f"{model}: exported with {', '.join([method['exporter'], *method['adjustments']])}")
     for rewrite in entry["rewrites"]:
         remarks.append(f"{model}: repaired with {rewrite['name']} (x{rewrite['count']}): {rewrite['summary']}")
     is_best = entry["kind"] == "engine" and "chosen" in entry  # its graph is its own

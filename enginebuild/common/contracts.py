@@ -234,7 +234,17 @@ class ExportParams(TypedDict):
     feeds: dict[str, Feed]
 
 
+class ExportMethod(TypedDict):
+    """How a model was exported."""
+
+    exporter: settings.Exporter
+    adjustments: list[str]
+    """What was changed in how the model computes, such as "dense experts"."""
+
+
 class ExportFacts(TypedDict):
+    method: NotRequired[ExportMethod]
+    """Left out if the first attempt worked."""
     bounds: dict[str, list[int]]
     """The least and greatest size of each dimension that the model's code limits."""
     shapes: dict[str, list[Dim]]
@@ -292,6 +302,8 @@ class ReferenceFacts(TypedDict, total=False):
     samples: SampleCounts
     separate_rows: bool
     """Whether the model treats each row of a batch alone, so that a sample may be run as batches of any size."""
+    noise: list[str]
+    """The graph's random operators, if it has any. The cases hold the outputs for the numbers of graphs/noise.py."""
     unchecked: str
 
 

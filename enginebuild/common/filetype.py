@@ -10,6 +10,10 @@ WEB_PAGE = "a web page, not the file itself: download it again"
 ZIP = "a zip archive, such as a PyTorch checkpoint"
 PICKLE = "a pickle, such as a PyTorch checkpoint"
 ENGINE = "a TensorRT engine"
+CALIBRATION_CACHE = (
+    "a TensorRT calibration cache. It holds no data, only scales for the tensors of another graph. "
+    "Give `calibration` the pictures or arrays that it was made from, and the scales are measured again"
+)
 ONNX = "an ONNX model, it seems"
 
 HEAD_BYTES = 256
@@ -20,6 +24,7 @@ _FIRST_BYTES = {
     WEB_PAGE: rb"\s*<[!?A-Za-z][\s -~]{2}",
     ZIP: rb"PK\x03\x04",
     ENGINE: rb"[a-z]trt",
+    CALIBRATION_CACHE: rb"(\xef\xbb\xbf)?TRT-\d+-\w*Calibration",
     PICKLE: rb"\x80",
     ONNX: rb"\x08",
 }

@@ -43,10 +43,13 @@ class CallSettings(TypedDict, total=False):
     kwargs: dict[str, Any]
 
 
+Exporter = Literal["dynamo", "torchscript"]
+
+
 class ExportSettings(TypedDict, total=False):
     """A model's `export`."""
 
-    exporter: Literal["dynamo", "torchscript"]
+    exporter: Exporter
     opset: int
 
 

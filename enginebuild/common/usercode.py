@@ -29,7 +29,7 @@ def load(reference: str) -> Any:
 
 def own_traceback(error: BaseException) -> str:
     """The frames of a traceback that are in the user's code; empty if there are none. The step's log has all frames."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_library(frame.filename)]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_library(frame.filename)]
     if not frames:
         return ""
     return "Traceback (your own code's frames):\n" + "".join(traceback.format_list(frames)).rstrip()
@@ -40,7 +40,7 @@ def _defined_names(module: ModuleType) -> list[str]:
     return [name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
 
 
-def _is_library(filename: str) -> bool:
+def is_library(filename: str) -> bool:
     """Whether a frame's file is ours, Python's, an installed package's, or no file at all, such as `<string>`."""
     prefixes = (str(Path(enginebuild.__file__).parent), sysconfig.get_path("stdlib"), "<")
     return filename.startswith(prefixes) or re.search("(site|dist)-packages", filename) is not None

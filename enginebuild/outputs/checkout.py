@@ -61,6 +61,8 @@ class Checkout:
     def _keys(self, name: Name) -> dict[str, object]:
         model = self.spec.models[name.model]
         keys: dict[str, object] = {**model._asdict(), "inputs": list(model.inputs.items()), "fixed": model.fixed}
+        # Lock files were written while `exporter: dynamo` was the default, and so was left out.
+        keys["export"] = {key: value for key, value in model.export.items() if value != "dynamo"}
         keys["tolerance"] = model.tolerance.get(str(name.precision))
         keys["accuracy"] = model.accuracy.get(str(name.precision))
         if name.target:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
 
-    from enginebuild.common.contracts import AppliedRewrite, Latency, OutputInfo, SampleCounts, TensorInfo
+    from enginebuild.common.contracts import AppliedRewrite, ExportMethod, Latency, OutputInfo, SampleCounts, TensorInfo
     from enginebuild.common.settings import BuilderOptions, Placement
     from enginebuild.common.shapes import Profile
 
@@ -128,6 +128,8 @@ class Details(GraphSummary):
     outputs: Sequence[OutputInfo | TensorInfo]
     fp16_layers: NotRequired[bool]
     """Only a graph has it: its quantised layers are typed fp16, so TensorRT-RTX is given a widened copy."""
+    export: NotRequired[ExportMethod]
+    """Only a graph has it, and only if the first way to export its model failed."""
     profiles: NotRequired[dict[str, Profile]]
     builder: NotRequired[str]
     builder_version: NotRequired[str]

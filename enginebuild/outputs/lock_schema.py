@@ -181,10 +181,16 @@ class _Entry(_Strict):
         return self
 
 
+class _Export(_Strict):
+    exporter: str
+    adjustments: list[str]
+
+
 class _GraphEntry(_Entry):
     kind: Literal["onnx"]
     target: None
     fp16_layers: bool = False
+    export: _Export | None = None
 
 
 class _EngineEntry(_Entry):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from enginebuild.common import datafiles, shapes
+from enginebuild.common import datafiles, filetype, shapes
 from enginebuild.common.tuples import NamedTuple
 from enginebuild.errors import MissingInput, StepError
 from enginebuild.plan.sources.base import code_reads
@@ -51,9 +51,14 @@ class DataSet(NamedTuple):
             settings.pop("limit", None)
         return settings
 
-    def require_readable(self) -> None:
-        """Raises StepError if nothing says how to turn its files into inputs."""
-        kind = datafiles.kind_of(self.settings.get("files", []))
+    def require_readable(self, root: Path) -> None:
+        """Raises StepError if nothing says how to turn its files into inputs, or if they are no data at all."""
+        files = self.settings.get("files", [])
+        kind = datafiles.kind_of(files)
+        if kind in ("text", "other") and len(files) == 1:
+            with (root / files[0]).open("rb") as file:
+                if filetype.identify(file.read(filetype.HEAD_BYTES)) == filetype.CALIBRATION_CACHE:
+                    raise StepError(f"{files[0]} is {filetype.CALIBRATION_CACHE}")
         if kind not in ("arrays", "other") and "preprocess" not in self.settings:
             raise StepError(datafiles.needs_preprocess(kind))
 

@@ -118,6 +118,8 @@ class GraphTasks:
         }
         if result.facts.get("fp16_layers"):
             details["fp16_layers"] = True
+        if checked.prepared.export:
+            details["export"] = checked.prepared.export
         return Artifact(self.path, "onnx", self.name, result.files[MODEL], beside, details)
 
     def metric_names(self, graph: GraphResult) -> contracts.MetricNames:
@@ -311,7 +313,7 @@ class GraphTasks:
             "rewrites": entry["rewrites"],
             "adaptable": self.locked["adaptable"],
         }
-        prepared = self.model_tasks.prepared(Result(graph.files, prepared_facts), None, {})
+        prepared = self.model_tasks.prepared(Result(graph.files, prepared_facts), None, {}, entry.get("export"))
         stored = self.locked["reference"]
         reference: Result[Any] | None = Result(stored["files"], stored["facts"]) if stored else None
         return Checked(graph, prepared, reference, entry["check"])

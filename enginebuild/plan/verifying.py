@@ -131,6 +131,10 @@ def _first_fit(engine: EngineTasks, built: Built) -> Recipe[tuple[Built, GpuRun 
         if run is None:
             return tolerable or (built, None)
         misses = tolerances.misses(engine.model, engine.precision, run.facts)
+        noise = built.graph.reference.facts.get("noise") if built.graph.reference else None
+        if misses and noise and not run.facts.get("problems"):
+            reason = f"the engine runs and gives no NaN, but it draws its own random numbers ({', '.join(noise)})"
+            return built, run._replace(facts={"unchecked": reason})
         miss = remending.miss_of(engine, built.graph, built.candidate, run.gpu, run.facts)
         if not misses and not miss:
             return built, run

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from enginebuild.accuracy.cases import Arrays
-from enginebuild.graphs import cpu, nodes, typing
+from enginebuild.graphs import cpu, nodes, noise, typing
 from enginebuild.precision import elements, nvfp4
 from enginebuild.precision.elements import FP32
 
@@ -24,7 +24,10 @@ _NEVER_ROUND = elements.DATA_MOVERS | {"Abs", "Clip", "If", "Loop", "Max", "MaxP
 
 
 def runner(graph: gs.Graph, scratch: Path, rounded: Collection[int] = _NARROW_FLOATS) -> cpu.Runner:
-    """Like `cpu.runner`, but it changes `graph`. Only tensors whose element type is in `rounded` are rounded."""
+    """Like `cpu.runner`, but it changes `graph`. Only tensors whose element type is in `rounded` are rounded.
+
+    Random nodes give the numbers that the source model was given.
+    """
     typing.normalise(graph)
     output_types = {}
     for tensor in graph.outputs:
@@ -32,6 +35,7 @@ def runner(graph: gs.Graph, scratch: Path, rounded: Collection[int] = _NARROW_FL
             output_types[tensor.name] = nodes.numpy_type(element)
     nvfp4.spell_out(graph)
     widen(graph, rounded)
+    noise.hold(graph)
     run_widened = cpu.runner(graph, scratch)
 
     def run(feeds: Mapping[str, Any]) -> Arrays:

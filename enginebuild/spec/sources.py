@@ -162,7 +162,7 @@ class Call(Section):
 class Export(Section):
     """How a PyTorch model becomes ONNX."""
 
-    exporter: Literal["dynamo", "torchscript"] = "dynamo"
-    """Which of torch.onnx's two exporters to use."""
+    exporter: Literal["dynamo", "torchscript"] | None = None
+    """Use only this one of torch.onnx's two exporters. By default dynamo is tried, and then TorchScript."""
     opset: Annotated[int, Field(ge=7, le=30)] | None = None
     """The ONNX opset. The default is 18."""

@@ -7,17 +7,8 @@ from enginebuild.common import words
 from enginebuild.common.contracts import CheckParams, Measured
 from enginebuild.common.filenames import MODEL
 from enginebuild.core.job import Job
-from enginebuild.graphs import cpu, files, nodes
+from enginebuild.graphs import cpu, files, noise
 from enginebuild.precision import evaluation
-
-_RANDOM_OPERATORS = {
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-}
 
 _ON_CALIBRATION_DATA = (
     "it is checked on data that it was calibrated on, which flatters it: give `samples` that are not in `calibration`"
@@ -46,11 +37,13 @@ def run(job: Job[CheckParams]) -> Measured:
 def _caveats(graph: gs.Graph, params: CheckParams) -> list[str]:
     """What weakens the check, whatever the outputs are."""
     caveats = []
-    if random := sorted({node.op for node in nodes.every(graph)} & _RANDOM_OPERATORS):
+    if random := noise.operators(graph):
         caveats.append(
-            f"the graph draws random numbers ({words.joined(random, 'and')}), so its errors are partly chance, and an "
-            "engine draws other numbers: make the noise an input"
+            f"the graph draws random numbers ({words.joined(random, 'and')}), so it is checked with the noise held "
+            "equal to the source model's. An engine draws other numbers: to verify one, make the noise an input"
         )
+    if unheld := [operator for operator in random if operator not in noise.HELD]:
+        caveats.append(f"the noise of {words.joined(unheld, 'and')} can't be held, so the errors are partly chance")
     if params.get("on_calibration_data"):
         caveats.append(_ON_CALIBRATION_DATA)
     return caveats

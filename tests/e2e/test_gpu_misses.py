@@ -217,3 +217,13 @@ def test_an_engine_that_is_wrong_with_other_operators_too_is_not_published(proje
     assert "with other operators too" in run.error
     assert project.make(code=1).error == run.error
     assert not (project / "build" / path).exists()
+
+
+def test_an_engine_with_noise_of_its_own_is_published_unverified_unless_it_has_a_problem(project):
+    project.write(
+        "m.onnx", model("(float[batch, 64] x) => (float[batch, 64] y) { r = RandomNormalLike(x) y = Add(x, r) }")
+    )
+    assert "has NaN" in project.make(env=gpu({"errors": {}, "problems": ["y has NaN"]}), code=1).error
+    (project / "runs.txt").unlink()
+    project.make("-B", env=gpu(0.9))
+    assert "its own random numbers (RandomNormalLike)" in project.manifest[ENGINE]["verification"]["reason"]

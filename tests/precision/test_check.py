@@ -139,6 +139,19 @@ def test_random_operators_are_a_caveat(tmp_path):
     assert "draws random numbers (RandomNormalLike)" in bench.warnings[0]
 
 
+@pytest.mark.parametrize(
+    "draw",
+    [
+        "RandomNormalLike<mean=1.0, scale=3.0>(x)",
+        "RandomUniformLike<low=-2.0>(x)",
+        "RandomNormal<shape=[1]>()",
+        "RandomUniform<shape=[1]>()",
+    ],
+)
+def test_noise_is_held_equal(tmp_path, draw):
+    assert Bench(tmp_path, model(ENDS + f"{{ r = {draw} y = Mul(x, r) }}")).check()["errors"]["y"] < 1e-3
+
+
 def test_memory_does_not_grow_with_the_samples(tmp_path):
     """A row is 16 KiB, so to hold the rows of the larger set would take 16 MiB more, and as much for the outputs."""
     script = tmp_path / "stream.py"

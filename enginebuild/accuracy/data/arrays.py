@@ -13,7 +13,7 @@ from enginebuild.accuracy.cases import Arrays
 from enginebuild.accuracy.data import fitting
 from enginebuild.accuracy.data.batches import Batcher, Sample
 from enginebuild.accuracy.data.labels import Classes
-from enginebuild.common import usercode, words
+from enginebuild.common import filetype, usercode, words
 from enginebuild.common.settings import DataSettings
 from enginebuild.errors import StepError
 
@@ -210,5 +210,9 @@ def _reading(path: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            kind = filetype.identify(file.read(filetype.HEAD_BYTES))
+            if kind in (filetype.CALIBRATION_CACHE, filetype.LFS_POINTER, filetype.WEB_PAGE):
+                raise StepError(f"{path} is {kind}") from None
         reason = "it is something else, or holds Python objects" if "pickle" in str(error) else error
         raise StepError(f"can't read {path} as a .npz or .npy file of numbers: {reason}") from None
