@@ -55,6 +55,8 @@ class Prepared(NamedTuple):
     """Each target's profiles, with only the dimensions that the graph has."""
     bounds: dict[str, list[int]]
     """The limits that the exporter found the model's code to put on dimensions."""
+    export: contracts.ExportMethod | None = None
+    """How the model was exported, if the first way failed."""
 
     @property
     def every_profile(self) -> list[Profile]:
@@ -172,11 +174,15 @@ class ModelTasks:
         return step
 
     def prepared(
-        self, result: Result[contracts.PrepareFacts], origin: Origin | None, bounds: dict[str, list[int]]
+        self,
+        result: Result[contracts.PrepareFacts],
+        origin: Origin | None,
+        bounds: dict[str, list[int]],
+        export: contracts.ExportMethod | None = None,
     ) -> Prepared:
         """Raises StepError if the profiles don't fit the graph."""
         try:
-            return Prepared(result, origin, sizes.profiles(self.model, result.facts["inputs"]), bounds)
+            return Prepared(result, origin, sizes.profiles(self.model, result.facts["inputs"]), bounds, export)
         except StepError as error:  # a warning of the step may hold the better fix
             raise StepError("\n".join([*result.warnings, str(error)])) from None
 
@@ -200,7 +206,7 @@ class ModelTasks:
             raise Skip(NO_CHECK, fetched)
         reads: tuple[str, ...] = ()
         for data_set in sets.values():
-            data_set.require_readable()
+            data_set.require_readable(self.machine.root)
             kinds.versions(self.machine.python(self.model.python), data_set.packages)
             reads += data_set.reads
         params: contracts.DataParams = {
@@ -246,7 +252,7 @@ class ModelTasks:
         params = self._prepare_params({name: {"shape": shape} for name, shape in facts["shapes"].items()})
         surgery = self.model.graph.get("surgery", [])
         result = yield from self.step(kinds.PREPARE, params, {"source": exported.result}, (), surgery).result()
-        return self.prepared(result, exported.origin, facts["bounds"])
+        return self.prepared(result, exported.origin, facts["bounds"], facts.get("method"))
 
     def _prepare_onnx(self, fetched: Result[contracts.FetchFacts] | None = None) -> Recipe[Prepared]:
         origin = self.source.origin(fetched)

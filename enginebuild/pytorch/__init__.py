@@ -3,6 +3,8 @@
 Only this package and steps/export.py import torch.
 """
 
+import contextlib
+
 import torch
 
 from enginebuild.accuracy.cases import Arrays
@@ -10,22 +12,31 @@ from enginebuild.common import usercode
 from enginebuild.common.contracts import ReferenceParams, TorchModel
 from enginebuild.core.job import Job
 from enginebuild.errors import StepError
-from enginebuild.pytorch import call, loading
+from enginebuild.pytorch import adjustments, call, loading
 
 
 class Runner:
     """The source model as a function of arrays. It runs on the GPU if the step was given one and the model can."""
 
-    def __init__(self, description: TorchModel, job: Job[ReferenceParams]) -> None:
+    def __init__(self, description: TorchModel, job: Job[ReferenceParams], hold_noise: bool = False) -> None:
         self._flat = call.Flat(loading.load(description, job).module, description)
         self._names = [each["name"] for each in job.params["signature"]["inputs"]]
         self._flat.bind(self._names)
         self.omitted_arguments = self._flat.omitted_arguments()
+        self._hold_noise = hold_noise
         torch.backends.cudnn.allow_tf32 = False
         self._on_gpu = bool(job.context.get("use_gpu")) and torch.cuda.is_available()
         self._original_device = self._flat.device
 
     def __call__(self, arrays: Arrays) -> Arrays:
+        with adjustments.without_fast_path(), contextlib.ExitStack() as stack:
+            if self._hold_noise:
+                from enginebuild.pytorch import noise  # it imports onnx, which `init` must do without
+
+                stack.enter_context(noise.Held())
+            return self._run(arrays)
+
+    def _run(self, arrays: Arrays) -> Arrays:
         given = [arrays[name] for name in self._names]
         if self._on_gpu:
             try:

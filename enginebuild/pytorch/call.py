@@ -11,11 +11,13 @@ import torch
 from numpy.typing import NDArray
 
 from enginebuild.accuracy import cases
+from enginebuild.common import faults
 from enginebuild.common.contracts import TorchModel
 from enginebuild.errors import StepError
-from enginebuild.pytorch import output_names
+from enginebuild.pytorch import devices, nesting, output_names
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_NAMED = (*_POSITIONAL, Parameter.KEYWORD_ONLY)
 
 
 class Flat(torch.nn.Module):  # type: ignore[misc]
@@ -32,8 +34,12 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
         self._method = description["call"].get("method")
         self._constants = description["call"].get("kwargs", {})
         self._wanted_outputs = description["outputs"]
+        self._names: list[str] = []
+        self._layout: nesting.Layout = "flat"
+        self._other_layouts: list[nesting.Layout] = []
+        """What else the dots in the names may mean. It is empty once the model has run."""
         self._arguments: list[str | None] = []
-        """For each input, the name of the argument that it is passed as. None stands for one of *args."""
+        """For each input or container of inputs, the argument that it is passed as. None stands for one of *args."""
         self._by_position: list[Parameter] = []
         """The callee's first parameters, which are passed by position."""
 
@@ -43,9 +49,26 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
 
     def bind(self, names: list[str]) -> None:
         """Decide which argument each input is: the one of the same name if there is one, else the next free one."""
+        named = [each.name for each in _parameters(self._callee()) if each.kind in _NAMED]
+        self._names = names
+        suitable: list[nesting.Layout] = []
+        errors = []
+        for layout in nesting.layouts(names, named):
+            try:
+                self._bind_as(layout)
+                suitable.append(layout)
+            except StepError as error:
+                errors.append(error)
+        if not suitable:
+            raise errors[0]
+        self._bind_as(suitable[0])
+        self._other_layouts = suitable[1:]
+
+    def _bind_as(self, layout: nesting.Layout) -> None:
         parameters = _parameters(self._callee())
         positional = [parameter for parameter in parameters if parameter.kind in _POSITIONAL]
-        self._arguments = self._match_arguments(names, parameters)
+        self._layout = layout
+        self._arguments = self._match_arguments(list(nesting.gather(dict.fromkeys(self._names), layout)), parameters)
         for parameter in positional:
             is_given = parameter.name in self._arguments or parameter.name in self._constants
             if parameter.default is Parameter.empty and not is_given:
@@ -59,8 +82,7 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
 
     def omitted_arguments(self) -> set[str]:
         """The named arguments that the model takes, and that are neither bound to an input nor constant."""
-        named = (*_POSITIONAL, Parameter.KEYWORD_ONLY)
-        taken = {parameter.name for parameter in _parameters(self._callee()) if parameter.kind in named}
+        taken = {parameter.name for parameter in _parameters(self._callee()) if parameter.kind in _NAMED}
         return taken - set(self._arguments) - set(self._constants)
 
     def forward(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
@@ -70,20 +92,45 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
         """Call the model on one tensor for each bound input."""
         keywords = dict(self._constants)
         star_args = []
-        for argument, tensor in zip(self._arguments, tensors, strict=True):
+        gathered = nesting.gather(dict(zip(self._names, tensors, strict=True)), self._layout)
+        for argument, value in zip(self._arguments, gathered.values(), strict=True):
             if argument is None:
-                star_args.append(tensor)
+                star_args.append(value)
+            elif isinstance(value, dict) and isinstance(keywords.get(argument), dict):
+                keywords[argument] = keywords[argument] | value
             else:
-                keywords[argument] = tensor
+                keywords[argument] = value
         args = [keywords.pop(parameter.name, parameter.default) for parameter in self._by_position]
         returned = self._callee()(*args, *star_args, **keywords)
         return output_names.name_tensors(returned, self._wanted_outputs)
 
     def run(self, arrays: list[NDArray[Any]]) -> cases.Arrays:
         """Like `named_outputs`, from and to numpy's arrays."""
+        if not self._other_layouts:
+            return devices.with_cpu_fallback(lambda: self._run(arrays))
+        layouts = [self._layout, *self._other_layouts]
+        errors = []
+        for layout in layouts:
+            self._bind_as(layout)
+            try:
+                outputs = devices.with_cpu_fallback(lambda: self._run(arrays))
+            except Exception as error:  # the model may refuse a list, a dict or a tensor in any way
+                faults.raise_if_machine_fault(error)
+                errors.append(error)
+            else:
+                self._other_layouts = []
+                return outputs
+        self._bind_as(layouts[0])
+        raise errors[0]
+
+    def tensors(self, arrays: list[NDArray[Any]]) -> list[torch.Tensor]:
+        """Copies of the arrays, where the model is. The model may edit its inputs."""
+        return [to_tensor(array.copy()).to(self.device) for array in arrays]
+
+    def _run(self, arrays: list[NDArray[Any]]) -> cases.Arrays:
         with torch.no_grad():
-            outputs = self.named_outputs([to_tensor(array).to(self.device) for array in arrays])
-        return {name: _to_array(tensor) for name, tensor in outputs.items()}
+            outputs = self.named_outputs(self.tensors(arrays))
+        return {name: to_array(tensor) for name, tensor in outputs.items()}
 
     def _match_arguments(self, names: list[str], parameters: list[Parameter]) -> list[str | None]:
         kinds = {parameter.kind for parameter in parameters}
@@ -133,7 +180,7 @@ def to_tensor(array: NDArray[Any]) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def _to_array(tensor: torch.Tensor) -> NDArray[Any]:
+def to_array(tensor: torch.Tensor) -> NDArray[Any]:
     tensor = tensor.detach().cpu()
     if tensor.dtype == torch.bfloat16:
         return np.asarray(tensor.float().numpy(), cases.dtype("bfloat16"))

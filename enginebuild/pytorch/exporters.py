@@ -20,6 +20,10 @@ Bounds = dict[str, list[int]]
 _UNBOUNDED = 2**31
 
 
+class UnusedInput(StepError):
+    """The exported graph ignores an input. No other exporter would do better."""
+
+
 @dataclass(frozen=True)
 class Traceable:
     """A model with example inputs, ready for either exporter."""
@@ -76,7 +80,7 @@ def torchscript(traceable: Traceable, folder: Path) -> Bounds:
     if any(isinstance(submodule, torch.jit.ScriptModule) for submodule in model.modules()):
         model = torch.jit.trace(model, (traceable.tensors,), check_trace=False)
     parts = folder / "parts"  # torch writes a large model as one file for each weight
-    parts.mkdir()
+    parts.mkdir(exist_ok=True)
     torch.onnx.export(
         model,
         (traceable.tensors,),
@@ -104,7 +108,7 @@ def _dynamic_axes(shape: list[shapes.Dim]) -> list[int]:
 def _check_inputs_are_used(traceable: Traceable, used: set[str]) -> None:
     for name in traceable.inputs:
         if name not in used:
-            raise StepError(
+            raise UnusedInput(
                 f"the exported graph does not use the input {name!r}. Remove it from `inputs`; or, if the model "
                 "turns it into a Python number, keep it a tensor: its value would otherwise be baked in"
             )

@@ -7,7 +7,7 @@ import torch
 from enginebuild.common import usercode
 from enginebuild.common.contracts import TorchModel
 from enginebuild.core.job import Job
-from enginebuild.pytorch import modules
+from enginebuild.pytorch import devices, modules
 from enginebuild.pytorch.sources import Loaded
 
 
@@ -15,11 +15,17 @@ def load(description: TorchModel, job: Job[object]) -> Loaded:
     """Have the description's module of sources/ load the model, and then do what every source needs."""
     job.phase("loading the model")
     source = importlib.import_module(f"enginebuild.pytorch.sources.{_loader(description)}")
-    modules.seed()
-    loaded: Loaded = source.load(description, job)
+
+    def from_source() -> Loaded:
+        modules.seed()
+        made: Loaded = source.load(description, job)
+        return made
+
+    loaded = devices.with_cpu_fallback(from_source)
     if description["wrap"]:
         wrap = usercode.load(description["wrap"])
-        loaded.module = modules.unwrap(wrap(loaded.module), description["wrap"])
+        wrapped = devices.with_cpu_fallback(lambda: wrap(loaded.module))
+        loaded.module = modules.unwrap(wrapped, description["wrap"])
     if description["wrap"] or description["call"]:
         loaded.program = None  # the module may now take other inputs than the program does
     modules.set_for_inference(loaded.module)

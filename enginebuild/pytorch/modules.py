@@ -40,4 +40,5 @@ def set_for_inference(module: torch.nn.Module) -> None:
         module.eval()
     for submodule in module.modules():
         submodule.training = False
-    module.requires_grad_(False)
+    for parameter in module.parameters():
+        parameter.requires_grad = False  # a lazy module's parameters refuse `requires_grad_`

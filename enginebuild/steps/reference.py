@@ -15,7 +15,7 @@ from enginebuild.common.contracts import ReferenceFacts, ReferenceParams, Tensor
 from enginebuild.common.filenames import MODEL
 from enginebuild.core.job import Job
 from enginebuild.errors import StepError
-from enginebuild.graphs import cpu, files
+from enginebuild.graphs import cpu, files, noise
 from enginebuild.precision import emulate
 from enginebuild.precision.elements import BF16
 
@@ -28,18 +28,23 @@ _Against = Literal["source", "baseline", "prepared"]
 
 
 def run(job: Job[ReferenceParams]) -> ReferenceFacts:
+    random_operators = noise.operators(files.read(job.inputs["prepared"] / MODEL))
     if "torch" in job.params:
         from enginebuild import pytorch
 
-        model = pytorch.Runner(job.params["torch"], job)
-        return _write_cases(job, model, "source", model.omitted_arguments)
-    return _run_onnx(job)
+        model = pytorch.Runner(job.params["torch"], job, hold_noise=bool(random_operators))
+        facts = _write_cases(job, model, "source", model.omitted_arguments)
+    else:
+        facts = _run_onnx(job, hold_noise=bool(random_operators))
+    if random_operators:
+        facts["noise"] = random_operators
+    return facts
 
 
-def _run_onnx(job: Job[ReferenceParams]) -> ReferenceFacts:
+def _run_onnx(job: Job[ReferenceParams], hold_noise: bool) -> ReferenceFacts:
     """Write the cases with the first of `_onnx_loaders` that works on all of them."""
     errors: list[StepError] = []
-    for against, load in _onnx_loaders(job):
+    for against, load in _onnx_loaders(job, hold_noise):
         try:
             return _write_cases(job, load(), against)
         except (cpu.Unsupported, cpu.Failed) as error:
@@ -56,7 +61,7 @@ def _run_onnx(job: Job[ReferenceParams]) -> ReferenceFacts:
     return {"unchecked": f"onnxruntime can't run the graph: {errors[-1]}"}
 
 
-def _onnx_loaders(job: Job[ReferenceParams]) -> Iterator[tuple[_Against, Callable[[], _Runner]]]:
+def _onnx_loaders(job: Job[ReferenceParams], hold_noise: bool) -> Iterator[tuple[_Against, Callable[[], _Runner]]]:
     """The ways to run an ONNX source, starting with the one that depends least on our own code."""
 
     def emulated(path: Path) -> _Runner:
@@ -66,7 +71,8 @@ def _onnx_loaders(job: Job[ReferenceParams]) -> Iterator[tuple[_Against, Callabl
     name = job.params.get("file", MODEL)
     source = job.inputs["source"] / name if "source" in job.inputs else Path(job.params["path"])
     against: _Against = "source" if name == MODEL else "baseline"
-    yield against, lambda: cpu.load(source)
+    if not hold_noise:
+        yield against, lambda: cpu.load(source)
     yield against, lambda: emulated(source)
     yield "prepared", lambda: emulated(job.inputs["prepared"] / MODEL)
 

@@ -3,7 +3,7 @@
 import onnx
 import pytest
 
-from tests.models import ADA, torch_model
+from tests.models import ADA, simple, torch_model
 
 MODELS = """
 import dataclasses
@@ -35,6 +35,16 @@ class Baked(nn.Module):
 class Branching(nn.Module):
     def forward(self, x):
         return x * 2 if x.shape[0] <= 6 else x * 3
+
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(4, 6, batch_first=True).cuda()
+
+    def forward(self, data):
+        rows = nn.utils.rnn.pack_padded_sequence(data["x"], data["lengths"].cpu(), True, enforce_sorted=False)
+        last = self.lstm(rows)[1][0][0]
+        return last + torch.randn_like(last)
 
 class Unused(nn.Module):
     def forward(self, x, y):
@@ -132,6 +142,27 @@ def test_a_branch_that_the_exporter_dropped_is_caught(built):
 
 def test_an_unused_input_is_an_error(built):
     assert "does not use the input 'y'" in built.first.steps["export:unused"]["error"]
+
+
+@pytest.mark.slow
+def test_a_model_with_several_habits_builds_and_its_exporter_is_recorded(project):
+    project.write("models.py", MODELS)
+    lengths = {"dtype": "int64", "shape": ["batch"], "range": [1, 4]}
+    inputs = {"data.x": ["batch", 4, 4], "data.lengths": lengths}
+    model = torch_model("models.py:Packed", inputs=inputs, export={}, precisions=["fp16"])
+    project.spec({"m": model}, targets={"ada": ADA})
+    assert "m: exported with torchscript" in project.run("make").text
+    assert project.manifest["m/m.fp16.onnx"]["export"] == {"exporter": "torchscript", "adjustments": []}
+    check = project.manifest["m/m.fp16.ada.engine"]["check"]
+    assert check["status"] == "passed"
+    assert "RandomNormalLike" in check["caveats"][0]
+
+
+@pytest.mark.parametrize("name", ["calibration.cache", "calibration.txt"])
+def test_a_calibration_cache_is_named_as_one(project, name):
+    project.write(name, "TRT-8601-EntropyCalibration2\nx: 3c010a14\n")
+    simple(project, precisions=["int8"], calibration=name)
+    assert f"{name} is a TensorRT calibration cache" in project.make("--until", "onnx", code=1).error
 
 
 def test_if_the_other_exporter_would_work_it_is_named(project):

@@ -5,18 +5,25 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.project import REPO
 
 
-def test_with_torch():
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_with_torch(marks):
     command = [
         sys.executable,
         "-m",
         "pytest",
         "-q",
+        "-m",
+        marks,
         "--tb=short",
         "-p",
         "no:cacheprovider",
+        "-p",
+        "no:logging",  # with a handler on the root logger, torch.export logs its every move
         Path(__file__).parent / "with_torch",
     ]
     done = subprocess.run(command, cwd=REPO, env={**os.environ, "WITH_TORCH": "1"}, capture_output=True, text=True)
