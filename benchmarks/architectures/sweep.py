@@ -3,7 +3,7 @@
     python benchmarks/architectures/sweep.py FOLDER [NAME...] [--jobs N]
 
 Needs the `hf`, `timm`, `data` and `rtx` extras, Linux, and no network or GPU. FOLDER gets a result for each
-architecture, and a folder with the logs of each that failed. One that has a result is left out, unless it is named.
+architecture, and a folder with its spec and its logs. One that has a result is left out, unless it is named.
 table.py turns the results into the table of docs/architectures.md.
 """
 
@@ -98,7 +98,8 @@ def run(library: str, name: str, folder: Path, seconds: int, versions: dict[str,
     (folder / f"{name}.json").write_text(json.dumps(result) + "\n")
     print(json.dumps({key: value for key, value in result.items() if key != "versions"}), flush=True)
     if "failed" not in result:
-        shutil.rmtree(project)
+        for large in ("model", "build", "cache/blobs"):
+            shutil.rmtree(project / large, ignore_errors=True)
 
 
 def versions() -> dict[str, str]:
