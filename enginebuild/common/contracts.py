@@ -244,7 +244,7 @@ class ExportMethod(TypedDict):
 
 class ExportFacts(TypedDict):
     method: NotRequired[ExportMethod]
-    """Left out if the first attempt worked."""
+    """Left out if the first exporter took the model as it was loaded."""
     bounds: dict[str, list[int]]
     """The least and greatest size of each dimension that the model's code limits."""
     shapes: dict[str, list[Dim]]

@@ -57,7 +57,14 @@ def _no_fast_path(model: torch.nn.Module) -> _Patches:
 
 def _experts(model: torch.nn.Module) -> list[Any]:
     """transformers' layers of experts. Each asks its configuration which implementation to run."""
-    return [module for module in model.modules() if hasattr(module, "is_transposed") and hasattr(module, "down_proj")]
+    marks = ("is_transposed", "down_proj", "config")
+    return [module for module in model.modules() if all(hasattr(module, mark) for mark in marks)]
+
+
+def has_grouped_experts(model: torch.nn.Module) -> bool:
+    """Whether the model is set to use `grouped_mm`, which neither exporter takes."""
+    chosen = [getattr(module.config, "_experts_implementation", None) for module in _experts(model)]
+    return any(name in ("grouped_mm", "auto") for name in chosen)
 
 
 def _dense_experts(model: torch.nn.Module) -> _Patches:

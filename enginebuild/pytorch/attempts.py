@@ -1,4 +1,4 @@
-"""Export a model in one way after another, until one works. The first is always the model as it was loaded."""
+"""Export a model in one way after another, until one works. The first takes the model as it was loaded."""
 
 import contextlib
 import shutil
@@ -49,7 +49,8 @@ class Exported:
     attempt: Attempt
     folder: Path
     bounds: Bounds
-    is_first: bool
+    is_plain: bool
+    """Whether it was the first attempt, and had no adjustments."""
 
 
 class Attempts:
@@ -90,10 +91,11 @@ class Attempts:
             except Exception as error:
                 faults.raise_if_machine_fault(error)
                 traceback.print_exc()
-                self._failures[attempt] = failures.of(attempt.exporter, error)
+                failure = failures.of(attempt.exporter, error)
+                self._failures[attempt] = replace(failure, is_adjusted=bool(attempt.adjustments))
                 shutil.rmtree(folder)
             else:
-                return Exported(attempt, folder, bounds, is_first=not self._failures)
+                return Exported(attempt, folder, bounds, is_plain=not self._failures and not attempt.adjustments)
         return None
 
     def _attempts(self, exporter: Exporter, is_chosen: bool) -> list[Attempt]:
@@ -105,9 +107,9 @@ class Attempts:
         choices = [needed, [self._first_run, *needed], [*needed, adjustments.EAGER_ATTENTION]]
         if exporter == "dynamo":
             choices.append(batched)
-        if exporter == "dynamo" or is_chosen:
-            choices.insert(0, [])
         model = self._traceable.model
+        if (exporter == "dynamo" or is_chosen) and not adjustments.has_grouped_experts(model):
+            choices.insert(0, [])
         attempts = [Attempt(exporter, tuple(each for each in choice if each.applies_to(model))) for choice in choices]
         return list(dict.fromkeys(attempts))
 

@@ -57,6 +57,7 @@ class Failure:
     stack: lines.Stack
     message: str = ""
     operator: str = ""
+    is_adjusted: bool = False
     is_traced: bool = False
     """Whether we found it in a trace, as opposed to reading it from an exporter's words."""
 
@@ -88,9 +89,9 @@ def explain(every: list[Failure], trial: Trial) -> list[str]:
 
 
 def _most_telling(every: list[Failure]) -> Failure:
-    """The failure of the first exporter once adjusted, unless a trace shows a line that would stop any exporter."""
+    """The first exporter's failure with the adjustments that it needs, unless a trace shows a line that would stop any exporter."""
     own = [failure for failure in every if failure.exporter == every[0].exporter]
-    lead = own[min(1, len(own) - 1)]
+    lead = next((failure for failure in own if failure.is_adjusted), own[0])
     for failure in every:
         is_about_data = failure.cause != "size" and lead.cause == "value"
         if failure.is_traced and failure.stack and (is_about_data or failure.cause == lead.cause):

@@ -44,7 +44,7 @@ def run(job: Job[ExportParams]) -> ExportFacts:
         if path.is_file():
             path.rename(job.out / path.name)
     facts: ExportFacts = {"bounds": exported.bounds, "shapes": input_shapes}
-    if not exported.is_first:
+    if not exported.is_plain:
         facts["method"] = exported.attempt.method
     return facts
 
