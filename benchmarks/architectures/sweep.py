@@ -8,6 +8,7 @@ table.py turns the results into the table of docs/architectures.md.
 """
 
 import argparse
+import contextlib
 import hashlib
 import importlib.metadata
 import json
@@ -37,7 +38,16 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
-_LIBRARIES = ("tensorrt-rtx", "torch", "transformers", "timm", "onnxscript", "onnxruntime")
+_LIBRARIES = (
+    "tensorrt-rtx",
+    "tensorrt-rtx-cu12",
+    "tensorrt-rtx-cu13",
+    "torch",
+    "transformers",
+    "timm",
+    "onnxscript",
+    "onnxruntime",
+)
 
 
 def command(project: Path, *words: str, seconds: int) -> tuple[int, str]:
@@ -96,7 +106,7 @@ def run(library: str, name: str, folder: Path, seconds: int, versions: dict[str,
     result = {"library": library, "name": name, "versions": versions, **outcome(library, name, project, seconds)}
     result["seconds"] = round(time.monotonic() - started)
     (folder / f"{name}.json").write_text(json.dumps(result) + "\n")
-    print(json.dumps({key: value for key, value in result.items() if key != "versions"}), flush=True)
+    print(json.dumps(result), flush=True)
     if "failed" not in result:
         for large in ("model", "build", "cache/blobs"):
             shutil.rmtree(project / large, ignore_errors=True)
@@ -105,9 +115,11 @@ def run(library: str, name: str, folder: Path, seconds: int, versions: dict[str,
 def versions() -> dict[str, str]:
     """The libraries', and a digest of enginebuild's code, which unlike a commit is the same after a rebase."""
     code = b"".join(path.read_bytes() for path in sorted(REPOSITORY.glob("enginebuild/**/*.py")))
-    return {"code": hashlib.sha256(code).hexdigest()[:8]} | {
-        name: importlib.metadata.version(name) for name in _LIBRARIES
-    }
+    found = {"code": hashlib.sha256(code).hexdigest()[:8]}
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Find the line of the model's code that did something, for a message."""
 
 import ast
+import itertools
 import linecache
 import re
 import sysconfig
@@ -16,6 +17,7 @@ import enginebuild
 from enginebuild.common import usercode
 
 _TORCH = Path(torch.__file__).parent
+_OURS = Path(enginebuild.__file__).parent
 _INSTALLED = r".*(?:site|dist)-packages[/\\]"
 _TOOLS = ("onnxscript", "onnx_ir", "sympy", "numpy")
 _REPORTING = r"print|warn\w*|_?(log|logger|logging)\.\w+|.*\._?(log|logger)\.\w+|warnings\.warn"
@@ -44,7 +46,7 @@ class Line:
     @property
     def is_models(self) -> bool:
         """Whether it is the user's, or in a library of models, as opposed to Python, torch, an exporter or us."""
-        if self.is_torch or self.file.startswith(("<", str(Path(enginebuild.__file__).parent))):
+        if self.is_torch or self.file.startswith(("<", str(_OURS))):
             return False
         if re.match(_INSTALLED, self.file):
             return not self._short_file.startswith(_TOOLS)
@@ -82,7 +84,7 @@ def of_frame(frame: FrameType | None) -> Stack:
 
 
 def of_error(error: BaseException) -> Stack:
-    return _lines(traceback.walk_tb(error.__traceback__))[::-1]
+    return _lines(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
 def describe(stack: Stack) -> list[str]:
@@ -97,7 +99,9 @@ def describe(stack: Stack) -> list[str]:
 
 
 def _lines(frames: Iterable[tuple[FrameType, int]]) -> Stack:
-    return tuple(Line(frame.f_code.co_filename, number, frame.f_code.co_name) for frame, number in frames)
+    """`frames` come innermost first. Whatever started the step is left out."""
+    stack = [Line(frame.f_code.co_filename, number, frame.f_code.co_name) for frame, number in frames]
+    return tuple(itertools.takewhile(lambda line: not Path(line.file).is_relative_to(_OURS / "steps"), stack))
 
 
 def _only_reports(statement: ast.stmt) -> bool:
