@@ -165,7 +165,9 @@ def _callers() -> Iterator[tuple[str, str]]:
 
     Another thread works for whoever is waiting in the main one, so the main thread's frames follow.
     """
-    stacks = [sys._getframe()]
+    # Holding our own frame would be a cycle, which keeps every caller's locals alive until the next collection.
+    # torch.export then loses track of tensors from functions such as `full_like`, and fails.
+    stacks = [sys._getframe(1)]
     main_thread = threading.main_thread().ident
     if main_thread and main_thread != threading.get_ident():
         stacks.append(sys._current_frames()[main_thread])
