@@ -12,6 +12,7 @@ from enginebuild.surgery.rewrite import Rewrite
 from enginebuild.surgery.writer import NodeWriter
 
 NO_REDUCTION = Rewrite("scatter_default", 'ScatterND loses reduction="none", which is its default', when="refused")
+EYE = Rewrite("eye", "EyeLike becomes a comparison of row and column numbers", when="refused")
 EINSUM = Rewrite("einsum_letters", "an Einsum's equation is written in lower case", when="refused")
 INTEGERS = Rewrite("integer_operands", "Relu and Pow on integers become operators that take them", when="refused")
 OPTIONAL = Rewrite("optional_tensor", "an optional value that is always there is used as it is", when="refused")
@@ -44,6 +45,16 @@ def einsum_letters(node: gs.Node, write: NodeWriter) -> list[gs.Tensor]:
     renamed = dict(zip(_letters(node), string.ascii_lowercase, strict=False))
     equation = "".join(renamed.get(character, character) for character in node.attrs["equation"])
     return write.copy_of(node, node.inputs, equation=equation)
+
+
+@EYE.rule("EyeLike")
+def eye(node: gs.Node, write: NodeWriter) -> gs.Tensor:
+    """Parsers take EyeLike only for a static shape."""
+    (like,) = node.inputs
+    rows = write("Unsqueeze", write.arange(write.axis_size(like, 0)), axes=[1])
+    columns = write.arange(write.axis_size(like, 1))
+    is_diagonal = write("Equal", write("Add", rows, node.attrs.get("k", 0)), columns)
+    return write.cast(is_diagonal, nodes.dtype(node.outputs[0]))
 
 
 def _is_integer(tensor: gs.Tensor) -> bool:
