@@ -22,8 +22,6 @@ _ZEROS_FOR_PADDING = (
     "torch's fast path for attention can't be exported, so the graph is checked against PyTorch with it turned off. "
     "The fast path leaves zeros at padded positions, where the engine has values: mask those before you use them"
 )
-_ROUNDING = 1e-3
-"""The error within which two implementations count as equal."""
 
 
 @dataclass(frozen=True)
@@ -131,5 +129,5 @@ class Attempts:
         if not adjustments.NO_FAST_PATH.applies_to(self._traceable.model):
             return
         with adjustments.without_fast_path():
-            if differ(self._trial.outputs, self._trial.run(self._trial.sizes), _ROUNDING):
+            if differ(self._trial.outputs, self._trial.run(self._trial.sizes)):
                 self._job.warn(_ZEROS_FOR_PADDING)

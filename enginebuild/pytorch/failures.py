@@ -89,7 +89,7 @@ def explain(every: list[Failure], trial: Trial) -> list[str]:
 
 
 def _most_telling(every: list[Failure]) -> Failure:
-    """The first exporter's failure with the adjustments that it needs, unless a trace shows a line that would stop any exporter."""
+    """The first exporter's failure once adjusted, unless a trace shows the very line that stops it."""
     own = [failure for failure in every if failure.exporter == every[0].exporter]
     lead = next((failure for failure in own if failure.is_adjusted), own[0])
     for failure in every:

@@ -14,9 +14,6 @@ from enginebuild.pytorch.exporters import Traceable
 from enginebuild.pytorch.reads import Origin, Read
 from enginebuild.pytorch.trial import Sizes, Trial, differ, same_draws
 
-_ROUNDING = 1e-3
-"""The error within which a trace counts as equal to its model."""
-
 
 class Baked(StepError):
     """A trace holds as a constant what Python read from a tensor."""
@@ -73,4 +70,4 @@ def _holds_at(trial: Trial, sizes: Sizes) -> bool:
         print(f"the trace fails at {sizes}: {error}")
         return False
     actual: Arrays = dict(zip(expected, map(call.to_array, tensors), strict=True))
-    return not differ(expected, actual, _ROUNDING)
+    return not differ(expected, actual)

@@ -19,6 +19,8 @@ Sizes = Mapping[str, int]
 
 _SAME = 1e-5
 """The error within which two runs of the same code on the same inputs count as equal."""
+_NEAR = 1e-3
+"""The same for two ways to compute one thing, and for a GPU that sums in any order."""
 
 _STATE_ADVICE = """\
 An engine remembers nothing. Make the state an input and an output, in the model or in a `wrap`:
@@ -42,7 +44,6 @@ class Trial:
         """The module after a run, if that seems to be the same for any input and yet is not to be exported first."""
         self.outputs = self._first_run()
         self._settle()
-        self._require_no_python_noise()
 
     def tensors(self, sizes: Sizes) -> list[torch.Tensor]:
         return self.flat.tensors(list(inputs.make(self._described, sizes, self._feeds).values()))
@@ -126,8 +127,7 @@ class Trial:
             self.reset()
             for seed in (1, 2, 3):
                 self._runs(self.sizes, seed)
-        if differ(self.outputs, self.run(self.sizes)):
-            raise StepError(_state_message(changed))
+        self._require_same_outputs(changed)
         if not changed:
             return
         self.reset()
@@ -139,21 +139,25 @@ class Trial:
                 self._start = after
         self.reset()
 
-    def _require_no_python_noise(self) -> None:
+    def _require_same_outputs(self, changed: list[str]) -> None:
+        """Run on the first inputs again, with other draws from Python and numpy. `changed` is what a run changes."""
         arrays = list(inputs.make(self._described, self.sizes, self._feeds).values())
         with same_draws(self.flat.device):
             random.seed(1)
             np.random.seed(1)
             outputs = self.flat.run(arrays)
-        self.reset()
-        if differ(self.outputs, outputs):
-            raise StepError(
-                "`forward` draws random numbers from numpy or `random`, and an export would bake in one draw. "
-                "Make the noise an input, or draw it with torch, as in `torch.randn_like(x)`."
-            )
+            next_draws = (random.random(), np.random.rand())
+        if not differ(self.outputs, outputs, _SAME if changed else _NEAR):
+            return
+        if changed or next_draws == (random.Random(1).random(), np.random.RandomState(1).rand()):
+            raise StepError(_state_message(changed))
+        raise StepError(
+            "`forward` draws random numbers from numpy or `random`, and an export would bake in one draw. "
+            "Make the noise an input, or draw it with torch, as in `torch.randn_like(x)`."
+        )
 
 
-def differ(expected: Arrays, actual: Arrays, most: float = _SAME) -> bool:
+def differ(expected: Arrays, actual: Arrays, most: float = _NEAR) -> bool:
     """Whether any output has another shape, or an error above `most`."""
     if {name: array.shape for name, array in expected.items()} != {name: array.shape for name, array in actual.items()}:
         return True

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from enginebuild.accuracy import batching, cases, inputs, samples
 from enginebuild.accuracy.cases import Arrays, Case
+from enginebuild.common import shapes
 from enginebuild.common.contracts import ReferenceFacts, ReferenceParams, TensorInfo
 from enginebuild.common.filenames import MODEL
 from enginebuild.core.job import Job
@@ -139,7 +140,22 @@ def _sized_cases(params: ReferenceParams) -> Iterator[Case]:
         yield Case(inputs.label(sizes), real=False, inputs=arrays, outputs={})
         is_usual_size = params["with_samples"] and index == min(1, len(params["sizes"]) - 1)
         if is_usual_size and (padded := inputs.padded(arrays, params["feeds"])):
+            _unmask_new_tokens(padded, graph_inputs, sizes)
             yield Case(f"{inputs.label(sizes)}, with padding", real=False, inputs=padded, outputs={})
+
+
+def _unmask_new_tokens(padded: Arrays, graph_inputs: list[TensorInfo], sizes: dict[str, int]) -> None:
+    """A decoder's mask of `past+new` has its padding in the past.
+
+    With a sliding window, a new token that is masked may see no token at all, and attention over nothing is undefined.
+    """
+    token_dims = [each["shape"][-1] for each in graph_inputs if each["name"].endswith("ids") and each["shape"]]
+    for each in graph_inputs:
+        dims = shapes.names(each["shape"][-1:])
+        new = next((dim for dim in dims if dim in token_dims), None)
+        mask = padded[each["name"]]
+        if each["name"].endswith("attention_mask") and len(dims) > 1 and new:
+            mask[..., mask.shape[-1] - sizes[new] :] = 1
 
 
 def _outputs(params: ReferenceParams, model: _Runner, case: Case) -> Arrays:

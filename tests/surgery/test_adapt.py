@@ -37,6 +37,7 @@ def half(*shape):
         i=[[1]],
     ),
     capitals=model('(float[n, 4] x) => (float[n, 3] y) { y = Einsum<equation="Ba,ab->Bb">(x, w) }', w=noise(4, 3)),
+    eye=model("(float[n, 4] x) => (float[n, 4] y) { e = EyeLike<k=1>(x)  y = Add(x, e) }"),
     integer_exponent=model("(float[n, 4] x) => (float[n, 4] y) { y = Pow(x, k) }", k=np.int64(3)),
     integer_base=model(
         "(int64[n, 4] x) => (int64[n, 4] y) { a = Add(x, big)  y = Pow(a, k) }", big=np.int64(1001), k=np.int64(3)
