@@ -80,6 +80,16 @@ def assert_nothing_to_do(project, *flags, env=None):
     assert project.manifest == before
 
 
+def test_an_engine_with_noise_of_its_own_is_published_unverified_unless_it_has_a_problem(project):
+    project.write(
+        "m.onnx", model("(float[batch, 64] x) => (float[batch, 64] y) { r = RandomNormalLike(x) y = Add(x, r) }")
+    )
+    assert "has NaN" in project.make(env=gpu({"errors": {}, "problems": ["y has NaN"]}), code=1).error
+    (project / "runs.txt").unlink()
+    project.make("-B", env=gpu(0.9))
+    assert "its own random numbers (RandomNormalLike)" in project.manifest[ENGINE]["verification"]["reason"]
+
+
 def test_the_engine_gets_a_graph_of_its_own_and_keeps_it_everywhere(project, tmp_path):
     env = gpu(0.0206, 0.012)
     remote = ("--remote", tmp_path / "remote")
@@ -217,13 +227,3 @@ def test_an_engine_that_is_wrong_with_other_operators_too_is_not_published(proje
     assert "with other operators too" in run.error
     assert project.make(code=1).error == run.error
     assert not (project / "build" / path).exists()
-
-
-def test_an_engine_with_noise_of_its_own_is_published_unverified_unless_it_has_a_problem(project):
-    project.write(
-        "m.onnx", model("(float[batch, 64] x) => (float[batch, 64] y) { r = RandomNormalLike(x) y = Add(x, r) }")
-    )
-    assert "has NaN" in project.make(env=gpu({"errors": {}, "problems": ["y has NaN"]}), code=1).error
-    (project / "runs.txt").unlink()
-    project.make("-B", env=gpu(0.9))
-    assert "its own random numbers (RandomNormalLike)" in project.manifest[ENGINE]["verification"]["reason"]

@@ -69,7 +69,7 @@ class Imports:
         for loader in (SourceFileLoader, ExtensionFileLoader):
             loader.exec_module = announcing(loader.exec_module)  # type: ignore[assignment]
         for module in list(sys.modules.values()):
-            if module is not None:  # None marks a banned module
+            if isinstance(module, ModuleType):  # None marks a banned module, and Cython puts other objects there
                 on_import(module)
         sys.meta_path.insert(0, self)
 
