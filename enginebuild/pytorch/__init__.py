@@ -4,6 +4,8 @@ Only this package and steps/export.py import torch.
 """
 
 import contextlib
+from typing import Any
+from unittest import mock
 
 import torch
 
@@ -35,6 +37,20 @@ class Runner:
 
                 stack.enter_context(noise.Held())
             return self._run(arrays)
+
+    def attends_to_nothing(self, arrays: Arrays) -> bool:
+        """Whether a mask hides every key from some query. torch then gives zeros, and its exporter the keys' mean."""
+        attention = torch.nn.functional.scaled_dot_product_attention
+        has_empty_row = []
+
+        def watched(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+            if attn_mask is not None and attn_mask.dtype == torch.bool:
+                has_empty_row.append(not attn_mask.any(-1).all())
+            return attention(query, key, value, attn_mask, *args, **kwargs)
+
+        with mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", watched):
+            self(arrays)
+        return any(has_empty_row)
 
     def _run(self, arrays: Arrays) -> Arrays:
         given = [arrays[name] for name in self._names]

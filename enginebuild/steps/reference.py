@@ -23,6 +23,11 @@ from enginebuild.precision.elements import BF16
 MOST_ROWS = 256
 """How many rows of the user's samples are checked, unless `accuracy` needs them all."""
 
+_LONG_PADDING = (
+    "where padding is longer than the window of its attention, the model attends to nothing, which is undefined. "
+    "Its outputs at those padded positions may differ from PyTorch's, so it is checked with one padded token"
+)
+
 _Runner = Callable[[Arrays], Arrays]
 _Against = Literal["source", "baseline", "prepared"]
 """Which model gave the outputs. The baseline is the source with only the edits that the user asked for."""
@@ -34,7 +39,7 @@ def run(job: Job[ReferenceParams]) -> ReferenceFacts:
         from enginebuild import pytorch
 
         model = pytorch.Runner(job.params["torch"], job, hold_noise=bool(random_operators))
-        facts = _write_cases(job, model, "source", model.omitted_arguments)
+        facts = _write_cases(job, model, "source", model.omitted_arguments, model.attends_to_nothing)
     else:
         facts = _run_onnx(job, hold_noise=bool(random_operators))
     if random_operators:
@@ -79,7 +84,11 @@ def _onnx_loaders(job: Job[ReferenceParams], hold_noise: bool) -> Iterator[tuple
 
 
 def _write_cases(
-    job: Job[ReferenceParams], model: _Runner, against: _Against, omitted: Collection[str] = ()
+    job: Job[ReferenceParams],
+    model: _Runner,
+    against: _Against,
+    omitted: Collection[str] = (),
+    attends_to_nothing: Callable[[Arrays], bool] = lambda arrays: False,
 ) -> ReferenceFacts:
     """Write the samples as they are, if those are wanted, and then one case for each of `sizes`.
 
@@ -97,7 +106,7 @@ def _write_cases(
     largest = None
     rows = 0
     all_nan: set[str] = set()
-    for case in itertools.chain(real_cases, _sized_cases(params)):
+    for case in itertools.chain(real_cases, _sized_cases(job, attends_to_nothing)):
         job.phase(f"running the source model at {case.label}")
         case = replace(case, outputs=_outputs(params, model, case))
         for name, array in case.outputs.items():
@@ -128,8 +137,9 @@ def _real_case(sample: samples.Sample, graph_inputs: list[TensorInfo]) -> Case:
     return Case(sample.name, True, sample.arrays, outputs={}, rows=sample.rows, filler=filler, labels=sample.labels)
 
 
-def _sized_cases(params: ReferenceParams) -> Iterator[Case]:
+def _sized_cases(job: Job[ReferenceParams], attends_to_nothing: Callable[[Arrays], bool]) -> Iterator[Case]:
     """A case without outputs for each of `sizes`. It is resized from one of the first samples, if there are any."""
+    params = job.params
     graph_inputs = params["signature"]["inputs"]
     given: list[samples.Sample] = []
     if params["samples"]:
@@ -141,7 +151,15 @@ def _sized_cases(params: ReferenceParams) -> Iterator[Case]:
         is_usual_size = params["with_samples"] and index == min(1, len(params["sizes"]) - 1)
         if is_usual_size and (padded := inputs.padded(arrays, params["feeds"])):
             _unmask_new_tokens(padded, graph_inputs, sizes)
+            if attends_to_nothing(padded):
+                job.warn(_LONG_PADDING)
+                padded = {name: _with_last_of(padded[name], array) for name, array in arrays.items()}
             yield Case(f"{inputs.label(sizes)}, with padding", real=False, inputs=padded, outputs={})
+
+
+def _with_last_of(padded: NDArray[Any], array: NDArray[Any]) -> NDArray[Any]:
+    """`array`, with padding in its last position only."""
+    return array if padded is array else np.concatenate([array[..., :-1], padded[..., -1:]], axis=-1)
 
 
 def _unmask_new_tokens(padded: Arrays, graph_inputs: list[TensorInfo], sizes: dict[str, int]) -> None:

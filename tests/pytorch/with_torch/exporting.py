@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from enginebuild import pytorch
-from enginebuild.accuracy import inputs, measure
+from enginebuild.accuracy import cases, inputs, measure
 from enginebuild.common import shapes
 from enginebuild.core.job import Job
 from enginebuild.graphs import files, noise
 from enginebuild.precision import emulate
-from enginebuild.steps import export
+from enginebuild.steps import export, reference
 
 X = {"x": ["batch", 8]}
 
@@ -27,6 +27,7 @@ class Export:
         self.folder = Path(tempfile.mkdtemp(dir=tmp_path))
         self.warnings = []
         self.feeds = {name: {"range": [1, 2]} for name in shapes_by_name if name.endswith(("ids", "lengths"))}
+        self.feeds |= {name: {"range": [1, 1]} for name in shapes_by_name if name.endswith("mask")}
         self.inputs = [
             {"name": name, "dtype": "int64" if name in self.feeds else "float32", "shape": shape}
             for name, shape in shapes_by_name.items()
@@ -53,6 +54,15 @@ class Export:
         actual = emulate.runner(graph, job.scratch)(arrays)
         assert [array.shape for array in expected.values()] == [array.shape for array in actual.values()]
         return np.max([measure.error(array, actual[name]) for name, array in expected.items()])
+
+    def padded_case(self, **sizes):
+        """The case with padding that the reference step makes at these sizes."""
+        signature = {"inputs": self.inputs, "outputs": [{"name": "output"}]}
+        params = {"torch": self.model, "signature": signature, "sizes": [sizes], "samples": None, "with_samples": True}
+        job = self._job({**params, "feeds": self.feeds})
+        job.inputs["prepared"] = self.folder
+        reference.run(job)
+        return list(cases.read(self.folder))[-1]
 
     def _job(self, params):
         return Job(params, {}, self.folder, Path(tempfile.mkdtemp(dir=self.folder)), warn=self.warnings.append)

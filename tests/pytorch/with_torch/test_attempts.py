@@ -27,9 +27,9 @@ def packed():
 
 
 def test_the_fast_path_is_turned_off_and_its_zeros_are_warned_of(tmp_path):
-    exported = Export(tmp_path, encoder, PADDED)
+    exported = Export(tmp_path, encoder, {"x": [3, 4, 8], "lengths": [3]})
     assert exported.facts["method"]["adjustments"] == ["no fast path"]
-    assert exported.error(batch=3, steps=6) < 1e-5
+    assert exported.error() < 1e-5
     assert "zeros at padded positions" in exported.warnings[0]
     assert torch.backends.mha.get_fastpath_enabled()
 

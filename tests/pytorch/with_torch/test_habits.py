@@ -173,3 +173,30 @@ def test_a_gpu_that_the_code_names_is_not_needed(tmp_path, factory):
 )
 def test_dotted_names(tmp_path, forward, names):
     assert Export(tmp_path, of_function(forward), dict.fromkeys(names, ("batch", 8))).error(batch=3) < 1e-6
+
+
+def attending(window):
+    """Each new token attends to those up to `window` places before it."""
+
+    def forward(self, input_ids, attention_mask):
+        keys = torch.arange(attention_mask.shape[1])
+        distances = keys[-input_ids.shape[1] :, None] - keys
+        visible = (distances >= 0) & (distances <= window) & attention_mask[:, None].bool()
+        values = attention_mask[..., None].float()
+        return functional.scaled_dot_product_attention(input_ids[..., None].float(), values, values, visible)
+
+    return of_function(forward)
+
+
+@pytest.mark.parametrize(
+    ("window", "length", "mask", "is_warned_of"),
+    [
+        (8, "new", [1, 1, 0, 0], False),
+        (1, "new", [1, 1, 1, 0], True),
+        (1, "past+new", [1, 1, 1, 1, 1, 1, 0, 0, 1, 1, 1, 1], False),
+    ],
+)
+def test_made_up_padding_leaves_no_token_with_nothing_to_attend_to(tmp_path, window, length, mask, is_warned_of):
+    exported = Export(tmp_path, attending(window), {"input_ids": [1, "new"], "attention_mask": [1, length]})
+    assert exported.padded_case(new=4, past=8).inputs["attention_mask"].tolist() == [mask]
+    assert any("attends to nothing" in warning for warning in exported.warnings) == is_warned_of
