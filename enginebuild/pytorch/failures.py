@@ -6,14 +6,17 @@ import sys
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from enginebuild.pytorch import lines
 from enginebuild.pytorch.tracing import Baked
 from enginebuild.pytorch.trial import Trial
 
-Cause = Literal["value", "count", "size", "operator", "other"]
-"""The first three are as in reads.py. Then there is an operator with no translation, and anything else."""
+Cause = Literal["value", "count", "size", "operator", "complex", "other"]
+"""The first three are as in reads.py. Then come an operator with no translation, the same on complex numbers,
+and anything else.
+"""
 
 _ADVICE: dict[Cause, str] = {
     "value": (
@@ -32,6 +35,10 @@ _ADVICE: dict[Cause, str] = {
     "operator": (
         "torch can't export its operator {operator} to ONNX.\n"
         "Write it with other operators, in the model or in a `wrap`, or leave that part out with `call.method`."
+    ),
+    "complex": (
+        "The code makes complex numbers, and torch can't export all that it then does with them.\n"
+        "Keep the real and imaginary parts as two tensors, in the model or in a `wrap`."
     ),
     "other": (
         "The model runs in PyTorch, but the exporter fails with {message}\n"
@@ -71,6 +78,8 @@ def of(exporter: str, error: BaseException) -> Failure:
     stacks = (lines.of_error(link) for link in reversed(chain))
     stack = next((each for each in stacks if lines.describe(each)), ())
     text = re.sub(_TERMINAL_COLOUR, "", f"{type(chain[-1]).__name__}: {chain[-1]}").strip()
+    if "complex-valued input" in text:
+        return Failure(exporter, "complex", stack)
     if match := re.search(_OPERATOR, text):
         return Failure(exporter, "operator", stack, operator=(match[1] or match[2]).replace("::", "."))
     cause: Cause = next((cause for cause, words in _WORDS.items() if re.search(words, text)), "other")
@@ -82,7 +91,7 @@ def of(exporter: str, error: BaseException) -> Failure:
 def explain(every: list[Failure], trial: Trial) -> list[str]:
     """The lines of the message."""
     failure = _most_telling(every)
-    if failure.cause == "operator" and not lines.describe(failure.stack):
+    if failure.cause in ("operator", "complex") and not lines.describe(failure.stack):
         failure = replace(failure, stack=_first_call(failure.operator, trial))
     advice = _ADVICE[failure.cause].format(operator=failure.operator, message=failure.message)
     return [*lines.describe(failure.stack), advice]
@@ -108,7 +117,7 @@ def _first_call(operator: str, trial: Trial) -> lines.Stack:
 
 
 class _Finding(TorchDispatchMode):  # type: ignore[misc]
-    """Notes where an operator such as `aten.linalg_eig` is first called."""
+    """Notes where an operator such as `aten.linalg_eig` is first called. With none, the first complex result."""
 
     def __init__(self, operator: str) -> None:
         super().__init__()
@@ -116,6 +125,9 @@ class _Finding(TorchDispatchMode):  # type: ignore[misc]
         self.stack: lines.Stack = ()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self.stack and str(func.overloadpacket) == self._operator:
+        result = func(*args, **(kwargs or {}))
+        is_complex = isinstance(result, torch.Tensor) and result.is_complex()
+        is_sought = str(func.overloadpacket) == self._operator if self._operator else is_complex
+        if is_sought and not self.stack:
             self.stack = lines.of_frame(sys._getframe())
-        return func(*args, **(kwargs or {}))
+        return result
