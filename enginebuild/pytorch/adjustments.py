@@ -101,8 +101,28 @@ def _scan(model: torch.nn.Module) -> _Patches:
     ]
 
 
+def _unpacked_output(model: torch.nn.Module) -> _Patches:
+    return [_hooked(module) for module in model.modules() if isinstance(module, torch.nn.RNNBase)]
+
+
+@contextlib.contextmanager
+def _hooked(layer: torch.nn.Module) -> Iterator[None]:
+    with layer.register_forward_hook(_use_packed_output):
+        yield
+
+
+def _use_packed_output(layer: torch.nn.Module, args: object, returned: tuple[Any, Any]) -> tuple[Any, Any]:
+    """TorchScript's exporter fails on a packed sequence of which only the last state is used."""
+    output, state = returned
+    if not isinstance(output, torch.nn.utils.rnn.PackedSequence):
+        return returned
+    zero = torch.nn.utils.rnn.pad_packed_sequence(output)[0].mean() * 0
+    return output, tuple(each + zero for each in state) if isinstance(state, tuple) else state + zero
+
+
 NO_FAST_PATH = Adjustment("no fast path", _no_fast_path)
 DENSE_EXPERTS = Adjustment("dense experts", _dense_experts)
 BATCHED_EXPERTS = Adjustment("batched experts", _batched_experts)
 EAGER_ATTENTION = Adjustment("eager attention", _eager_attention)
+UNPACKED_OUTPUT = Adjustment("unpacked output", _unpacked_output)
 SCAN = Adjustment("scan", _scan)

@@ -103,8 +103,7 @@ class Attempts:
             needed.append(adjustments.SCAN)
         batched = [adjustments.BATCHED_EXPERTS if each is adjustments.DENSE_EXPERTS else each for each in needed]
         choices = [needed, [self._first_run, *needed], [*needed, adjustments.EAGER_ATTENTION]]
-        if exporter == "dynamo":
-            choices.append(batched)
+        choices.append(batched if exporter == "dynamo" else [*needed, adjustments.UNPACKED_OUTPUT])
         model = self._traceable.model
         if (exporter == "dynamo" or is_chosen) and not adjustments.has_grouped_experts(model):
             choices.insert(0, [])

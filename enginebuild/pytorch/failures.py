@@ -102,7 +102,7 @@ def _most_telling(every: list[Failure]) -> Failure:
     own = [failure for failure in every if failure.exporter == every[0].exporter]
     lead = next((failure for failure in own if failure.is_adjusted), own[0])
     for failure in every:
-        is_about_data = failure.cause != "size" and lead.cause == "value"
+        is_about_data = failure.cause != "size" and (lead.cause == "value" or not lines.describe(lead.stack))
         if failure.is_traced and failure.stack and (is_about_data or failure.cause == lead.cause):
             return failure
     return lead

@@ -39,7 +39,7 @@ class Branching(nn.Module):
 class Packed(nn.Module):
     def __init__(self):
         super().__init__()
-        self.lstm = nn.LSTM(4, 6, batch_first=True).cuda()
+        self.lstm = nn.LSTM(4, 6, batch_first=True, bidirectional=True).cuda()
 
     def forward(self, data):
         rows = nn.utils.rnn.pack_padded_sequence(data["x"], data["lengths"].cpu(), True, enforce_sorted=False)
@@ -148,11 +148,15 @@ def test_an_unused_input_is_an_error(built):
 def test_a_model_with_several_habits_builds_and_its_exporter_is_recorded(project):
     project.write("models.py", MODELS)
     lengths = {"dtype": "int64", "shape": ["batch"], "range": [1, 4]}
-    inputs = {"data.x": ["batch", 4, 4], "data.lengths": lengths}
+    inputs = {"data.x": ["batch", "steps", 4], "data.lengths": lengths}
     model = torch_model("models.py:Packed", inputs=inputs, export={}, precisions=["fp16"])
+    model["profiles"] = {"default": {"batch": [1, 2, 4], "steps": [4, 8, 16]}}
     project.spec({"m": model}, targets={"ada": ADA})
     assert "m: exported with torchscript" in project.run("make").text
-    assert project.manifest["m/m.fp16.onnx"]["export"] == {"exporter": "torchscript", "adjustments": []}
+    assert project.manifest["m/m.fp16.onnx"]["export"] == {
+        "exporter": "torchscript",
+        "adjustments": ["unpacked output"],
+    }
     check = project.manifest["m/m.fp16.ada.engine"]["check"]
     assert check["status"] == "passed"
     assert "RandomNormalLike" in check["caveats"][0]
