@@ -79,27 +79,34 @@ def _for_each_box(outputs: Arrays, name: str, row: int, boxes: int) -> Array:
 
 
 def _count_matches(expected: _Detections, actual: _Detections) -> int:
-    """Each actual detection in turn takes the expected one of its class that it overlaps most, if that is enough."""
-    if not len(expected.corners):
-        return 0
-    overlaps = _ious(actual.corners, expected.corners)
+    overlaps = ious(actual.corners, expected.corners)
     overlaps[actual.classes[:, np.newaxis] != expected.classes] = 0
-    matches = 0
-    for candidates in overlaps:
-        best = candidates.argmax()
-        if candidates[best] >= MIN_IOU:
-            overlaps[:, best] = 0
-            matches += 1
-    return matches
+    return len(pair_up(overlaps, MIN_IOU)[0])
 
 
-def _ious(first: Array, second: Array) -> Array:
-    """A row for each box of `first`, and a column for each of `second`."""
+def pair_up(likeness: Array, least: float) -> tuple[list[int], list[int]]:
+    """Each row in turn takes the free column that it is most like, if that is enough. Returns the rows and columns."""
+    is_free = np.ones(likeness.shape[1], bool)
+    rows = []
+    columns = []
+    for row, candidates in enumerate(likeness):
+        eligible = np.flatnonzero(is_free & (candidates >= least))
+        if eligible.size:
+            column = int(eligible[candidates[eligible].argmax()])
+            is_free[column] = False
+            rows.append(row)
+            columns.append(column)
+    return rows, columns
+
+
+def ious(first: Array, second: Array) -> Array:
+    """A row for each box of `first`, and a column for each of `second`. Boxes that share no area have 0."""
     top_left = np.maximum(first[:, np.newaxis, :2], second[:, :2])
     bottom_right = np.minimum(first[:, np.newaxis, 2:], second[:, 2:])
     intersections = np.clip(bottom_right - top_left, 0, None).prod(axis=2)
-    ious: Array = intersections / (_areas(first)[:, np.newaxis] + _areas(second) - intersections)
-    return ious
+    unions = _areas(first)[:, np.newaxis] + _areas(second) - intersections
+    found: Array = np.divide(intersections, unions, out=np.zeros_like(unions), where=intersections > 0)
+    return found
 
 
 def _areas(corners: Array) -> Array:
