@@ -29,6 +29,7 @@ SECTIONS = {
     "`export`": "Export",
     "An input": "_Input",
     "`graph`": "GraphEdits",
+    "`detect`": "Detect",
     "`convert`": "Convert",
     "`samples` and `calibration`": "_Data",
     "`preprocess`": "_Preprocess",

@@ -17,6 +17,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from enginebuild.common.detection import DetectorNote
+
 Arrays = dict[str, NDArray[Any]]
 """A model's inputs or outputs, by name."""
 
@@ -45,6 +47,8 @@ class Case:
     """The right answer for each of `rows`, if the samples have labels."""
     profiles: tuple[int, ...] = (0,)
     """For a run of an engine, the profiles whose metrics it counts towards. The CPU has only the first."""
+    detector: DetectorNote | None = None
+    """Under `detect`, how to read the outputs as detections."""
 
 
 class StoredCase(NamedTuple):
@@ -69,6 +73,7 @@ class StoredCase(NamedTuple):
             filler=header.get("filler", 0),
             labels=labels.get("labels"),
             profiles=tuple(header.get("profiles", [0])),
+            detector=header.get("detector"),
         )
 
 
@@ -96,6 +101,8 @@ def write(case: Case, folder: Path, index: int = 0) -> None:
         "outputs": _layout(case.outputs),
         "labels": _layout(labels),
     }
+    if case.detector:
+        header["detector"] = case.detector
     with (folder / f"{index:05d}.case").open("ab") as file:
         file.write(json.dumps(header).encode() + b"\n")
         for array in (*case.inputs.values(), *case.outputs.values(), *labels.values()):

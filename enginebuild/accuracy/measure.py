@@ -6,6 +6,7 @@ Nothing here knows the bounds. The parent applies them, so that changing one mea
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,13 @@ from numpy.typing import NDArray
 
 from enginebuild.accuracy import metrics
 from enginebuild.accuracy.cases import Arrays, Case, is_discrete
+from enginebuild.accuracy.matching import Matching, is_unpadded
 from enginebuild.accuracy.metrics.base import Batch, Metric, Unsuitable
 from enginebuild.accuracy.parts import Parts
 from enginebuild.accuracy.variety import Variety
 from enginebuild.common import usercode
 from enginebuild.common.contracts import Measured, MetricNames
+from enginebuild.common.detection import COUNT, UNMATCHED
 from enginebuild.errors import StepError
 
 Compare = Callable[[Arrays, Arrays], float | dict[str, float]]
@@ -47,9 +50,9 @@ class Measurements:
     ) -> None:
         """`scratch` is where a metric of the user's keeps the rows."""
         self.compare = compare
-        self.errors: dict[str, float] = {}
+        self._largest_errors: dict[str, float] = {}
         """The largest error of each output."""
-        self.worst: dict[str, str] = {}
+        self._worst_cases: dict[str, str] = {}
         """The label of the case in which each output had that error."""
         self.problems: list[str] = []
         """A sentence for each of the first few problems."""
@@ -68,6 +71,17 @@ class Measurements:
         self._parts: dict[str, Parts] = {}
         self._varieties: dict[str, Variety] = {}
         self._discrete: set[str] = set()
+        self._matching = Matching()
+
+    @property
+    def errors(self) -> dict[str, float]:
+        """The error of each output. Under `detect` it is over all cases together, so a further case may lower it."""
+        return {name: value for name, (value, _) in self._matching.errors().items()} | self._largest_errors
+
+    @property
+    def worst(self) -> dict[str, str]:
+        """Where each of `errors` was found."""
+        return {name: where for name, (_, where) in self._matching.errors().items()} | self._worst_cases
 
     def add(self, case: Case, outputs: Arrays) -> None:
         """Count a case, with the outputs that the model gave for it."""
@@ -76,7 +90,8 @@ class Measurements:
             self.rows += case.rows
         comparable = True
         for name, expected in case.outputs.items():
-            self._varieties.setdefault(name, Variety()).add(expected, case.inputs.values())
+            if not (case.detector and name in (COUNT, "labels")):  # a good detector may have one value of those
+                self._varieties.setdefault(name, Variety()).add(expected, case.inputs.values())
             any_shape = self.compare is not None and name not in self._metric_names
             problem = _problem(expected, outputs.get(name), any_shape)
             if problem is not None:
@@ -86,14 +101,19 @@ class Measurements:
             return
         if case.rows and self._metrics:
             self._add_to_metrics(Batch.of(case, outputs), case.profiles)
+        if self.compare is None and case.detector:
+            self._matching.add(case, outputs)
+            self._discrete.add(UNMATCHED)
+            unpadded = {name: array for name, array in case.outputs.items() if is_unpadded(name, case.detector)}
+            case = replace(case, outputs=unpadded)
         if self.compare is None:
             self._add_to_parts(case, outputs)
         for name, value in self._errors(case, outputs).items():
             if not np.isfinite(value):
                 self.add_problem(f"the error of {name!r} is {value} at {case.label}", case)
-            elif value > self.errors.get(name, -1.0):
-                self.errors[name] = float(value)
-                self.worst[name] = case.label
+            elif value > self._largest_errors.get(name, -1.0):
+                self._largest_errors[name] = float(value)
+                self._worst_cases[name] = case.label
 
     def add_failure(self, case: Case, message: str) -> None:
         """Count a case on which the model failed to run."""
@@ -109,11 +129,14 @@ class Measurements:
 
     def errors_so_far(self) -> Measured:
         """The facts that further cases can only make worse."""
-        return {"errors": self.errors, "worst": self.worst, "problems": self.problems, "cases": self.cases}
+        errors = self._largest_errors
+        return {"errors": errors, "worst": self._worst_cases, "problems": self.problems, "cases": self.cases}
 
     def facts(self) -> Measured:
         """What a check, compare or verify step returns. Ask for it once, after the last case."""
         facts = self.errors_so_far()
+        facts["errors"] = self.errors
+        facts["worst"] = self.worst
         facts["rows"] = self.rows
         facts["metrics"] = self._metric_values()
         facts["parts"] = {name: worst for name, parts in self._parts.items() if (worst := parts.worst())}

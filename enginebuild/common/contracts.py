@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from typing_extensions import NotRequired
 
     from enginebuild.common import settings
+    from enginebuild.common.detection import DetectSettings
     from enginebuild.common.shapes import Dim, Profile
 
 
@@ -185,6 +186,8 @@ class TorchModel(TypedDict):
     call: settings.CallSettings
     inputs: list[TorchInput]
     outputs: list[str]
+    detections: NotRequired[int]
+    """`detect.max`, if the model may be one of torchvision's detectors."""
 
 
 class NoParams(TypedDict):
@@ -258,6 +261,7 @@ class PrepareParams(TypedDict):
     path: NotRequired[str]
     """The user's ONNX file. Without it, the graph is the input `source`."""
     outputs: NotRequired[list[str]]
+    detect: NotRequired[DetectSettings]
 
 
 class PrepareFacts(GraphFacts):
@@ -284,6 +288,7 @@ class ReferenceParams(TypedDict):
     torch: NotRequired[TorchModel]
     path: NotRequired[str]
     file: NotRequired[str]
+    detect: NotRequired[DetectSettings]
 
 
 class SampleCounts(TypedDict):

@@ -17,6 +17,7 @@ from enginebuild.diagnosis import cut, messages
 from enginebuild.diagnosis.refused_graph import RefusedGraph
 from enginebuild.graphs import nodes
 from enginebuild.surgery import structure
+from enginebuild.surgery.detection.tensors import SELECTIONS
 from enginebuild.surgery.dimensions import quoted
 from enginebuild.surgery.families import RULES, matrices, sorting
 from enginebuild.surgery.findings import Finding
@@ -83,11 +84,16 @@ def _rewrite_not_allowed(refused: RefusedGraph, node: gs.Node, message: str) -> 
 def _data_dependent_size(refused: RefusedGraph, node: gs.Node, message: str) -> Finding | None:
     if nodes.kind(node) not in cut.DATA_DEPENDENT or not _UNKNOWN_OPERATOR.search(message):
         return None
+    advice = "Keep a fixed number of results with TopK."
+    if node.op in SELECTIONS:
+        advice = (
+            "Add `detect: {max: 100}` to the model, with your own number: its outputs are then padded to that many "
+            f"rows, which any builder takes. Or use `builder: tensorrt`, which has {node.op}."
+        )
     return Finding(
         node,
         f"The size of {node.op}'s result depends on the data, and this builder can't run it.",
-        "TensorRT-RTX lacks such operators; `builder: tensorrt` has NonZero and NonMaxSuppression. "
-        f"Or keep a fixed number of results with TopK.{cut.advice(refused, node)}",
+        advice + cut.advice(refused, node),
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from enginebuild.common import bounds
+from enginebuild.common import bounds, detection
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -110,6 +110,8 @@ def _errors_of_earlier_release(measured: Check | Verification) -> list[str]:
 
 def name_of(figure: bounds.Figure) -> str:
     """Such as `top1 of logits`."""
+    if (figure.output, figure.metric) == (detection.UNMATCHED, bounds.MISMATCH):
+        return "share of unmatched detections"
     name = _ERROR_NAMES.get(figure.metric, figure.metric)
     if figure.output == name:  # a `compare` that returns one number
         return name

@@ -152,6 +152,8 @@ class ModelTasks:
             "feeds": self.feeds,
             "signature": {"inputs": facts["inputs"], "outputs": facts["outputs"]},
         }
+        if self.model.detect:
+            params["detect"] = self.model.detect
         if every_sample:
             params["every_sample"] = True
         inputs: dict[str, Result[object]] = {"prepared": prepared.result}
@@ -273,7 +275,10 @@ class ModelTasks:
                 each["dtype"] = described["dtype"]
             if "shape" in described:
                 each["shape"] = described["shape"]
-        return {"inputs": inputs, "fixed": self.model.fixed, "graph": self.model.graph}
+        params: contracts.PrepareParams = {"inputs": inputs, "fixed": self.model.fixed, "graph": self.model.graph}
+        if self.model.detect:
+            params["detect"] = self.model.detect
+        return params
 
     def _reference(self, prepared: Prepared, every_sample: bool = False) -> Recipe[Result[contracts.ReferenceFacts]]:
         at = sizes.for_checks(prepared.profiles, prepared.result.facts["inputs"], prepared.bounds)

@@ -12,7 +12,7 @@ import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
 from enginebuild.graphs import nodes
-from enginebuild.precision import elements
+from enginebuild.precision import detectors, elements
 from enginebuild.precision.elements import BF16, FP16, FP32
 
 # The range of magnitudes in which fp16 has all its digits.
@@ -81,7 +81,7 @@ def unsafe(graph: gs.Graph, element: int) -> set[str]:
     """The names of the nodes that must compute in fp32 when the rest of the graph computes in `element`."""
     if element == FP32:
         return set()
-    names = _position_arithmetic(graph)
+    names = _position_arithmetic(graph) | detectors.box_arithmetic(graph)
     names |= {node.name for _, node in nodes.walk(graph) if node.op in _ALWAYS_FP32[element]}
     if element == FP16:
         names |= _out_of_fp16_range(graph)

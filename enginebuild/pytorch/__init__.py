@@ -14,14 +14,15 @@ from enginebuild.common import usercode
 from enginebuild.common.contracts import ReferenceParams, TorchModel
 from enginebuild.core.job import Job
 from enginebuild.errors import StepError
-from enginebuild.pytorch import adjustments, call, loading
+from enginebuild.pytorch import adjustments, call, detectors, loading
 
 
 class Runner:
     """The source model as a function of arrays. It runs on the GPU if the step was given one and the model can."""
 
     def __init__(self, description: TorchModel, job: Job[ReferenceParams], hold_noise: bool = False) -> None:
-        self._flat = call.Flat(loading.load(description, job).module, description)
+        module = detectors.for_reference(loading.load(description, job).module, description)
+        self._flat = call.Flat(module, description)
         self._names = [each["name"] for each in job.params["signature"]["inputs"]]
         self._flat.bind(self._names)
         self.omitted_arguments = self._flat.omitted_arguments()

@@ -104,7 +104,7 @@ def _obstacles(model: "ModelJson") -> Iterator[str]:
         yield "metrics are measured on real inputs: add `samples: data/*.npz`"
     lacks_labels = data and "label" not in set(data)
     outputs = model["outputs"]
-    knows_outputs = outputs and "cut" not in model["graph"] and "surgery" not in model["graph"]
+    knows_outputs = outputs and not model["detect"] and "cut" not in model["graph"] and "surgery" not in model["graph"]
     for by_output in model["accuracy"].values():
         for pattern, metrics in by_output.items():
             if knows_outputs and pattern not in outputs and not fnmatch.filter(outputs, pattern):

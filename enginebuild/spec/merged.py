@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 
 from enginebuild.common import settings
 from enginebuild.common.contracts import MetricBounds
+from enginebuild.common.detection import DetectSettings
 from enginebuild.common.shapes import Profile
 
 
@@ -46,6 +47,7 @@ class ModelJson(TypedDict):
     inputs: dict[str, settings.InputSettings]
     outputs: list[str]
     graph: settings.GraphSettings
+    detect: DetectSettings | None
     convert: settings.ConvertSettings
     preprocess: settings.PreprocessSettings | None
     calibration: settings.DataSettings | None

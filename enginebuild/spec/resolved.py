@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from enginebuild.common import settings
     from enginebuild.common.contracts import MetricBounds
+    from enginebuild.common.detection import DetectSettings
 
 
 def code_files(*references: str | None) -> list[str]:
@@ -61,6 +62,7 @@ class Model(NamedTuple):
     inputs: dict[str, settings.InputSettings]
     outputs: list[str]
     graph: settings.GraphSettings
+    detect: DetectSettings | None
     convert: settings.ConvertSettings
     preprocess: settings.PreprocessSettings | None
     calibration: settings.DataSettings | None

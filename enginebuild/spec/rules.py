@@ -48,7 +48,7 @@ def _check_inputs(model: ModelJson, layers: Layers) -> None:
 def _check_tolerance(model: ModelJson, layers: Layers) -> None:
     """Each name or glob under `tolerance` must match an output, where the spec settles what the outputs are called."""
     outputs = model["outputs"]
-    if not outputs or model["compare"] or "cut" in model["graph"] or "surgery" in model["graph"]:
+    if not outputs or model["compare"] or model["detect"] or "cut" in model["graph"] or "surgery" in model["graph"]:
         return
     for precision, limits in model["tolerance"].items():
         for pattern in limits:

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 from enginebuild.common import precisions as known_precisions
 from enginebuild.spec.accuracy import Accuracy
 from enginebuild.spec.data import Data, Preprocess
+from enginebuild.spec.detect import Detect
 from enginebuild.spec.dimensions import Inputs, Outputs, Profiles
 from enginebuild.spec.reader import guess_types
 from enginebuild.spec.settings import Budget, Convert, GraphEdits, Options, Tune
@@ -184,6 +185,8 @@ class Model(Sources, PerTarget):
     """Picks from a result that is a dict or a dataclass; names the items of a tuple."""
     graph: GraphEdits = GraphEdits()
     """Freeze inputs, cut the graph, allow rewrites, or add your own."""
+    detect: Annotated[Detect | None, BeforeValidator(_true_or_false, json_schema_input_type=Detect | bool)] = None
+    """Return detections in outputs of fixed size: `{max: 100}`. See [detection](detection.md)."""
     convert: Convert = Convert()
     """What stays in fp32, how to calibrate, and the types of inputs and outputs."""
     preprocess: Preprocess | None = None

@@ -7,7 +7,7 @@ from enginebuild.accuracy.cases import Arrays
 from enginebuild.common.contracts import ExportFacts, ExportParams, TensorInfo, TorchInput
 from enginebuild.core.job import Job
 from enginebuild.errors import StepError
-from enginebuild.pytorch import call, loading, programs
+from enginebuild.pytorch import call, detectors, loading, programs
 from enginebuild.pytorch.attempts import Attempts
 from enginebuild.pytorch.exporters import Traceable
 from enginebuild.pytorch.trial import Trial
@@ -19,6 +19,7 @@ def run(job: Job[ExportParams]) -> ExportFacts:
     torch.set_num_threads(1)  # the examples are tiny, and sums in one order give the same bytes on any machine
     description = job.params["torch"]
     loaded = loading.load(description, job)
+    loaded.module = detectors.for_export(loaded.module, job)
     if loaded.program is not None:
         described, sizes = programs.inputs(loaded.program, description["inputs"])
     else:

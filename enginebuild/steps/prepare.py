@@ -17,7 +17,7 @@ from enginebuild.common.filenames import BASELINE, MODEL
 from enginebuild.core.job import Job
 from enginebuild.errors import StepError
 from enginebuild.graphs import files, nodes, typing
-from enginebuild.surgery import dimensions, edits, inference, inputs_outputs, scales, source, structure
+from enginebuild.surgery import detection, dimensions, edits, inference, inputs_outputs, scales, source, structure
 from enginebuild.surgery.families import RULES
 from enginebuild.surgery.findings import Finding, render
 from enginebuild.surgery.rewrite import any_match, matches
@@ -68,6 +68,9 @@ def run(job: Job[PrepareParams]) -> PrepareFacts:
     if unpacked or _count_guesses(sweep) > guesses_in_baseline:
         # These changes became possible only once other nodes were rewritten, so the baseline lacks them.
         files.write(graph, job.out / BASELINE)
+
+    if "detect" in job.params:  # it is in no baseline: the reference step has an implementation of its own
+        sweep.applied.update(detection.apply(graph, job.params["detect"]))
 
     files.write(graph, job.out / MODEL)
     signature = typing.signature(graph)

@@ -9,14 +9,14 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from enginebuild.accuracy import batching, cases, inputs, samples
+from enginebuild.accuracy import batching, cases, detections, inputs, samples
 from enginebuild.accuracy.cases import Arrays, Case
 from enginebuild.common import shapes
 from enginebuild.common.contracts import ReferenceFacts, ReferenceParams, TensorInfo
 from enginebuild.common.filenames import MODEL
 from enginebuild.core.job import Job
 from enginebuild.errors import StepError
-from enginebuild.graphs import cpu, files, noise
+from enginebuild.graphs import cpu, detector_note, files, noise
 from enginebuild.precision import emulate
 from enginebuild.precision.elements import BF16
 
@@ -97,6 +97,10 @@ def _write_cases(
     params = job.params
     graph_inputs = params["signature"]["inputs"]
     facts: ReferenceFacts = {"inputs": "real" if params["samples"] else "random", "against": against, "cases": 0}
+    note = None
+    if "detect" in params:
+        note = detector_note.read(job.inputs["prepared"] / MODEL)
+        model = detections.reference(model, params["detect"], note)
     selection = None
     if params["samples"] and params["with_samples"]:
         most_rows = None if params.get("every_sample") else MOST_ROWS
@@ -108,7 +112,7 @@ def _write_cases(
     all_nan: set[str] = set()
     for case in itertools.chain(real_cases, _sized_cases(job, attends_to_nothing)):
         job.phase(f"running the source model at {case.label}")
-        case = replace(case, outputs=_outputs(params, model, case))
+        case = replace(case, outputs=_outputs(params, model, case), detector=note)
         for name, array in case.outputs.items():
             if name not in all_nan and _is_all_nan(array):
                 all_nan.add(name)

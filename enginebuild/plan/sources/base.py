@@ -96,6 +96,7 @@ class SourceLocation:
         kind = self.model.kind
         found = {"torch": kind, "feeds": "inputs", "examples": "traced sizes"}
         found |= {f"{kind}.{key}": key for key in ("wrap", "call", "inputs", "outputs")}
+        found[f"{kind}.detections"] = "detect.max"
         found |= {f"inputs.{index}": f"inputs.{name}" for index, name in enumerate(self.model.inputs)}
         return found
 
@@ -109,7 +110,10 @@ class SourceLocation:
             if "shape" in described:
                 each["shape"] = [shapes.substitute(dim, fixed) for dim in described["shape"]]
             inputs.append(each)
-        return {"wrap": model.wrap, "call": model.call, "inputs": inputs, "outputs": model.outputs}
+        description: TorchModel = {"wrap": model.wrap, "call": model.call, "inputs": inputs, "outputs": model.outputs}
+        if model.detect and "head" not in model.detect:
+            description["detections"] = model.detect["max"]
+        return description
 
     def _download_task(self, file_name: str) -> Task[Result[FetchFacts]] | None:
         """A task that downloads the model's file under this name, if the spec gives a URL for it."""
