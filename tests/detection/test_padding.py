@@ -37,16 +37,19 @@ MASK_HEAD = model(
 FILTER_THEN_BATCHED_NMS = model(
     """(float[300, 4] xyxy, float[300] best, float[300] class) => (float[n, 4] y, float[n] s) {
     good = Greater(best, cut)  where = NonZero(good)  rows = Transpose(where)
-    b = GatherND(xyxy, rows)  p = GatherND(best, rows)  c = GatherND(class, rows)
+    b = GatherND(xyxy, rows)  p = GatherND(best, rows)
+    again = NonZero(good)  same = Transpose(again)
+    c = GatherND(class, same)
     shape = Shape(b)  size = ReduceProd<keepdims=0>(shape)  is_empty = Equal(size, zero)
     keep = If(is_empty) <
         then_branch = none () => (int64[?] nothing) { nothing = Slice(first, first, first) },
         else_branch = some () => (int64[?] kept) {
             extent = ReduceMax<keepdims=0>(b)  twice = Add(extent, extent)  step = Mul(c, twice)
-            offset = Unsqueeze(step, second)  apart = Add(b, offset)
+            whole = Slice(step, first, all, first)  offset = Unsqueeze(whole, second)  apart = Add(b, offset)
             b3 = Unsqueeze(apart, first)  p3 = Unsqueeze(p, both)  picked = NonMaxSuppression(b3, p3, all, iou)
             column = Gather<axis=1>(picked, third)  kept = Squeeze(column, second) }>
-    top = Slice(keep, first, fifteen, first)  y = Gather(b, top)  s = Gather(p, top) }""",
+    top = Slice(keep, first, fifteen, first)  y = Gather(b, top)
+    sorted = Gather(p, keep)  s = Slice(sorted, first, fifteen) }""",
     both=[0, 1],
     third=[2],
     fifteen=[15],

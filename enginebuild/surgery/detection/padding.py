@@ -25,13 +25,14 @@ _IGNORED = {"NonZero": 0, "NonMaxSuppression": LOWEST, "ReduceMax": LOWEST, "Red
 
 _SHAPE_ARITHMETIC = ("Cast", "Gather", "ReduceProd", "Squeeze")
 
-_NEVER_EMPTY = Rewrite("detect", "padded rows are never empty")
+_BEFORE_PADDING = Rewrite("detect", "the graph is simplified so that its rows can be followed")
 
 
 def pad(graph: gs.Graph, most: int) -> DetectorNote:
     """Pad the outputs that have rows, and add the output `count`."""
     declared = {tensor.name: tensor.shape for tensor in graph.outputs}
     Sweep(graph).run([_branch_for_some_rows])
+    _merge_equal_selections(graph)
     followed = rows.follow(graph)
     padded = {tensor.name: found for tensor in graph.outputs if (found := followed.find(tensor))}
     _check_outputs(graph, padded)
@@ -39,10 +40,10 @@ def pad(graph: gs.Graph, most: int) -> DetectorNote:
     write = tensors.writer(graph)
     counts: dict[str, gs.Tensor] = {}
     for name, each in followed.rows.items():
-        if each.parent is None:
+        if each.first_of is None:
             counts[name] = _pad_selection(write, each, most)
         else:
-            counts[name] = _count_after_slice(write, each.node, followed, counts)
+            counts[name] = _at_most(write, counts[each.first_of.rows], each.first_of.number)
     for node, index in followed.to_mask:
         _hide_padding(write, node, index, followed, counts)
 
@@ -98,10 +99,25 @@ def _before(tensor: gs.Tensor, *kinds: str) -> gs.Tensor:
     return tensor
 
 
-@_NEVER_EMPTY.rule("If", where=_asks_if_rows_are_empty)
+@_BEFORE_PADDING.rule("If", where=_asks_if_rows_are_empty)
 def _branch_for_some_rows(node: gs.Node, write: NodeWriter) -> list[gs.Tensor]:
     """torchvision's `batched_nms` is exported with a branch for no boxes, which the other branch can stand in for."""
     return write.inline(node.attrs["else_branch"], [])
+
+
+def _merge_equal_selections(graph: gs.Graph) -> None:
+    """`boxes[mask]` and `scores[mask]` may be exported with a NonZero each. Their rows are the same."""
+    first_by_mask: dict[str, gs.Node] = {}
+    for node in graph.nodes:
+        if node.op != "NonZero":
+            continue
+        mask = node.inputs[0]
+        while (cast := nodes.producer(mask, "Cast")) and nodes.type_name(cast.inputs[0]) == "bool":
+            mask = cast.inputs[0]
+        first = first_by_mask.setdefault(mask.name, node)
+        if first is not node:
+            node.op = "Identity"
+            node.inputs = [first.outputs[0]]
 
 
 def _pad_selection(write: NodeWriter, selection: rows.Rows, most: int) -> gs.Tensor:
@@ -148,16 +164,6 @@ def _most_boxes(node: gs.Node) -> int | None:
     """How many boxes an NMS is given, if that is a fixed number."""
     shape = node.inputs[0].shape
     return shape[1] if shape and isinstance(shape[1], int) else None
-
-
-def _count_after_slice(
-    write: NodeWriter, node: gs.Node, followed: rows.Followed, counts: dict[str, gs.Tensor]
-) -> gs.Tensor:
-    taken_from = followed.find(node.inputs[0])
-    assert taken_from
-    kept = rows.first_rows_kept(node, taken_from.axis)
-    assert kept
-    return _at_most(write, counts[taken_from.name], min(kept, np.iinfo(np.int32).max))
 
 
 def _hide_padding(

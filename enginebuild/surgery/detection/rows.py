@@ -38,7 +38,17 @@ _BATCHED = {"AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "Globa
 """Operators that treat the items along their first axis alone."""
 _ALONG_AN_AXIS = {"LayerNormalization", "LogSoftmax", "Softmax"}
 
-MASKED_REDUCTIONS = ("ReduceMax", "ReduceMin", "ReduceSum")
+_MASKED_REDUCTIONS = ("ReduceMax", "ReduceMin", "ReduceSum")
+
+_ALL_ROWS = 2**31 - 1
+"""A Slice with an end from here up is `[:]`."""
+
+
+class FirstOf(NamedTuple):
+    """What a Slice `[:number]` keeps."""
+
+    rows: str
+    number: int
 
 
 @dataclass
@@ -46,8 +56,8 @@ class Rows:
     """The rows that one node makes: a selection, or a Slice that keeps the first of some other rows."""
 
     node: gs.Node
-    parent: "Rows | None" = None
-    """For a Slice, the rows that it takes from."""
+    first_of: FirstOf | None = None
+    """None for a selection."""
     are_all_needed: bool = False
     """Whether a later node looks at all of them, so that they must not be cut down to `detect.max`."""
 
@@ -98,27 +108,31 @@ def _follow_node(node: gs.Node, followed: Followed, known: symbols.Known, opset:
     if op in SELECTIONS:
         index = 1 if op == "NonMaxSuppression" else 0
         _mask(node, index, followed)
-        _start_rows(node, SELECTIONS[op], followed)
+        _start_selection(node, followed)
     elif not padded and not counted:
         return
     elif counted:
         _check_use_of_count(node, counted, known, followed)
-    elif op in MASKED_REDUCTIONS and not followed.find(node.outputs[0]) and _reduces_rows(node, padded[0].axis):
+    elif op in _MASKED_REDUCTIONS and not followed.find(node.outputs[0]) and _reduces_rows(node, padded[0].axis):
         _mask(node, 0, followed)
-    elif op == "Slice" and first_rows_kept(node, padded[0].axis) is not None:
-        _start_rows(node, padded[0].axis, followed, parent=followed.rows[padded[0].name])
+    elif op == "Slice" and (number := _first_rows_kept(node, padded[0].axis)):
+        name = padded[0].name
+        if number < _ALL_ROWS:  # equal slices of equal rows get one name
+            name = f"{name}_first_{number}"
+            followed.rows.setdefault(name, Rows(node, FirstOf(padded[0].name, number)))
+        node.outputs[0].shape[padded[0].axis] = name
     else:
         _check_rows_stay_apart(node, padded, followed, opset)
 
 
-def _start_rows(node: gs.Node, axis: int, followed: Followed, parent: Rows | None = None) -> None:
+def _start_selection(node: gs.Node, followed: Followed) -> None:
     name = f"selected_rows_{len(followed.rows)}"
-    followed.rows[name] = Rows(node, parent)
+    followed.rows[name] = Rows(node)
     if node.op == "NonZero":
         if not nodes.rank(node.inputs[0]):
             raise _refusal(node, "the number of axes of its input is unknown")
         node.outputs[0].shape = [nodes.rank(node.inputs[0]), None]
-    node.outputs[0].shape[axis] = name
+    node.outputs[0].shape[SELECTIONS[node.op]] = name
 
 
 def _mask(node: gs.Node, index: int, followed: Followed) -> None:
@@ -127,10 +141,10 @@ def _mask(node: gs.Node, index: int, followed: Followed) -> None:
     if padded is None:
         return
     followed.to_mask.append((node, index))
-    rows: Rows | None = followed.rows[padded.name]
-    while rows is not None:
-        rows.are_all_needed = True
-        rows = rows.parent
+    rows = followed.rows[padded.name]
+    while rows.first_of:
+        rows = followed.rows[rows.first_of.rows]
+    rows.are_all_needed = True
 
 
 def _counted_rows(tensor: gs.Tensor, followed: Followed, known: symbols.Known) -> Iterator[str]:
@@ -188,7 +202,7 @@ def _reduces_rows(node: gs.Node, axis: int) -> bool:
     return axes is None or axis in [each % len(node.inputs[0].shape) for each in axes]
 
 
-def first_rows_kept(node: gs.Node, axis: int) -> int | None:
+def _first_rows_kept(node: gs.Node, axis: int) -> int | None:
     """n, for a Slice that is `[:n]` along the axis. None for any other."""
     _, *given = nodes.padded(node, 5)
     values = [nodes.value(tensor) for tensor in given]
