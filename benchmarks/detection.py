@@ -52,8 +52,9 @@ def agreement(model, engine, images):
     mask_ious = []
     for image in images:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            [expected] = model([image])
+            [found] = model([image])
         outputs = engine(image[None])
+        expected = {name: rows[: outputs["scores"].shape[1]] for name, rows in found.items()}
         actual = {name: rows[0, : outputs["count"][0]] for name, rows in outputs.items() if name != "count"}
         overlaps = box_iou(actual["boxes"], expected["boxes"]) * (actual["labels"][:, None] == expected["labels"])
         pairs = []

@@ -136,7 +136,7 @@ def test_a_node_that_padding_would_change_is_refused(tmp_path, tail, words):
 @pytest.mark.parametrize(
     ("second_output", "words"),
     [
-        ("other = NonZero(x)", "'y' and 'other' have rows from different selections"),
+        ("half = Floor(x)  other = NonZero(half)", "'y' and 'other' have rows from different selections"),
         ("other = Shape(y)", "'other' counts rows"),
     ],
 )
