@@ -78,7 +78,7 @@ def test_the_outputs_are_the_sources_first_rows(tmp_path, source):
     prepared = Prepared(tmp_path, source, detect={"max": 12})
     native = prepared.path
     note = detector_note.read(native)
-    for _ in {"NonZero", "NonMaxSuppression", "RoiAlign"} & set(prepared.ops):  # the parser refuses one at a time
+    while {"NonZero", "NonMaxSuppression", "RoiAlign"} & set(prepared.ops):  # the parser may refuse one at a time
         prepared.adapt()
     names = [output.name for output in source.graph.output]
     reference = detections.reference(
