@@ -35,6 +35,8 @@ SECTIONS = {
     "`preprocess`": "_Preprocess",
     "`preprocess.image`": "_Image",
     "`options`": "Options",
+    "`tune`": "Tune",
+    "`budget`": "Budget",
     "`triton`": "_Triton",
 }
 ACTIONLINT = shutil.which("actionlint", path=os.pathsep.join([str(REPO / ".tools/conda/bin"), os.environ["PATH"]]))

@@ -19,7 +19,7 @@ from tests import models, tritonserver
 from tests.keys import golden, revisions
 from tests.project import REPO, Project
 
-RELEASES = ["91e2b92"]
+RELEASES = ["91e2b92", "0744e52"]
 """The commits whose caches, lock files and remotes must keep giving the same engines."""
 
 

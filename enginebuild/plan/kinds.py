@@ -80,34 +80,34 @@ DATA: Kind[contracts.DataParams, contracts.NoFacts]
 DATA = Kind("data", revision=1)
 
 EXPORT: Kind[contracts.ExportParams, contracts.ExportFacts]
-EXPORT = Kind("export", revision=1, tools=_TORCH_TOOLS)
+EXPORT = Kind("export", revision=2, tools=_TORCH_TOOLS)
 
 PREPARE: Kind[contracts.PrepareParams, contracts.PrepareFacts]
-PREPARE = Kind("prepare", revision=2, tools=_ONNX_TOOLS)
+PREPARE = Kind("prepare", revision=3, tools=_ONNX_TOOLS)
 
 REFERENCE: Kind[contracts.ReferenceParams, contracts.ReferenceFacts]
-REFERENCE = Kind("reference", revision=2, tools=_ONNX_TOOLS)
+REFERENCE = Kind("reference", revision=3, tools=_ONNX_TOOLS)
 
 CALIBRATE: Kind[contracts.CalibrateParams, contracts.CalibrateFacts]
-CALIBRATE = Kind("calibrate", revision=1, tools=_ONNX_TOOLS)
+CALIBRATE = Kind("calibrate", revision=2, tools=_ONNX_TOOLS)
 
 CONVERT: Kind[contracts.ConvertParams, contracts.GraphFacts]
-CONVERT = Kind("convert", revision=1, tools=_ONNX_TOOLS)
+CONVERT = Kind("convert", revision=2, tools=_ONNX_TOOLS)
 
 CHECK: Kind[contracts.CheckParams, contracts.Measured]
-CHECK = Kind("check", revision=2, tools=_ONNX_TOOLS)
+CHECK = Kind("check", revision=3, tools=_ONNX_TOOLS)
 
 PARSE: Kind[contracts.EngineParams, contracts.ParseFacts]
 PARSE = Kind("parse", revision=1, loads_tensorrt=True)
 
 MEND: Kind[contracts.MendParams, contracts.MendFacts]
-MEND = Kind("mend", revision=2, tools=_ONNX_TOOLS)
+MEND = Kind("mend", revision=3, tools=_ONNX_TOOLS)
 
 WIDEN: Kind[contracts.WidenParams, contracts.GraphFacts]
 WIDEN = Kind("widen", revision=1, tools=_ONNX_TOOLS)
 
 ADAPT: Kind[contracts.AdaptParams, contracts.AdaptFacts]
-ADAPT = Kind("adapt", revision=2, tools=_ONNX_TOOLS)
+ADAPT = Kind("adapt", revision=3, tools=_ONNX_TOOLS)
 
 ENGINE: Kind[contracts.EngineParams, contracts.EngineFacts]
 ENGINE = Kind("engine", revision=1, loads_tensorrt=True)
@@ -134,7 +134,7 @@ LAYERS: Kind[contracts.LayersParams, contracts.LayersFacts]
 LAYERS = Kind("layers", revision=1, loads_tensorrt=True)
 
 DIAGNOSE: Kind[contracts.DiagnoseParams, contracts.DiagnoseFacts]
-DIAGNOSE = Kind("diagnose", revision=2, tools=_ONNX_TOOLS, loads_tensorrt=True)
+DIAGNOSE = Kind("diagnose", revision=3, tools=_ONNX_TOOLS, loads_tensorrt=True)
 
 ABSORB: Kind[contracts.AbsorbParams, contracts.TimingIdentity]
 ABSORB = Kind("absorb", revision=1, loads_tensorrt=True)

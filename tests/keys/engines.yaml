@@ -61,3 +61,9 @@ models:
     preprocess: {hub: org/name}
     calibration: {files: texts.csv, text: [query, passage], label: relevant, limit: 100}
     precisions: [int8]
+  tuned:
+    onnx: model.onnx
+    precisions: [best]
+    tune: {precisions: [fp16], minutes: 5}
+    budget: {latency: 2ms, size: 1MiB, memory: 1GiB}
+    targets: [hopper]

@@ -20,7 +20,7 @@ from enginebuild.store.result import Result
 GOLDEN = Path(__file__).with_name("golden.json")
 COMMANDS = [
     ["lock"],
-    ["bench", "plain"],
+    ["bench", "plain", "--layers"],
     ["diagnose", "edited:int8"],
     ["make", "edited", "--from", "onnx"],
 ]
@@ -107,6 +107,8 @@ def _fake_run(runner, step, log, listener):
     with runner._store.scratch() as scratch:
         for name in names:
             (scratch / name).write_text(f"{kind} {model} {step.params.get('precision')} {name}")
+            if kind == "engine" and model == "tuned":  # or its variants would all be one engine
+                (scratch / name).write_text(step.name.id)
             files[name] = runner._store.add(scratch / name)
     return Ran(Result(files, facts), {})
 
@@ -141,6 +143,9 @@ def _fake_result(kind, model, step, store):
         "verify": (["00000.case"], {**measured, "latency": _LATENCY}),
         "compare": ([], measured),
         "package": (["config.pbtxt"], {}),
+        "fuse": ([], {"fused": 0}),
+        "race": ([], {"turns": [{"leader_ms": [2.0, 2.0], "challenger_ms": [1.0, 1.0]}]}),
+        "layers": ([], {"layers": {}}),
         "bench": ([], {"latency": _LATENCY}),
         "diagnose": ([], {"failed": False}),
     }[kind]

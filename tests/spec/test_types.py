@@ -6,7 +6,7 @@ import pytest
 
 from enginebuild.common import settings
 from enginebuild.spec import data, dimensions, merged, resolved, schema, sources
-from enginebuild.spec.settings import Convert, GraphEdits, Options
+from enginebuild.spec.settings import Budget, Convert, GraphEdits, Options, Tune
 
 SECTIONS = {
     settings.FileSettings: sources._File,
@@ -19,6 +19,8 @@ SECTIONS = {
     settings.ImageSettings: data._Image,
     settings.PreprocessSettings: data._Preprocess,
     settings.BuilderOptions: Options,
+    settings.TuneSettings: Tune,
+    settings.BudgetSettings: Budget,
     settings.TritonSettings: schema._Triton,
 }
 COMPLETED_BY_THE_PLAN = {settings.DataSettings, settings.Preprocess, settings.HubFiles}
