@@ -7,6 +7,7 @@ stale graphs. docs/architecture.md says what to do when one of these tests fails
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import tarfile
@@ -118,7 +119,8 @@ def released(request, tmp_path_factory):
     old = {"PYTHONPATH": os.pathsep.join([str(folder / "release"), project.env["PYTHONPATH"]])}
     steps = project.run("lock", "--json", "--remote", folder / "remote", env=old).steps
     assert steps["adapt:adapted:fp32:ada"]["status"] == "built"
-    assert "may_adapt" in (project / "build/.enginebuild/journal.json").read_text()  # so it was that release that ran
+    journal = json.loads((project / "build/.enginebuild/journal.json").read_text())
+    assert journal["steps"]["prepare:m"]["record"]["revision"] < kinds.PREPARE.revision  # so that release ran
     return project
 
 
@@ -169,5 +171,6 @@ def test_a_host_sees_that_a_record_of_a_release_was_made_from_older_samples(rele
     checkout.python("import numpy; numpy.savez('samples.npz', x=numpy.ones((4, 8), numpy.float32))")
     checkout.run("lock", "m:fp32", "--remote", remote)
     (checkout / "samples.npz").unlink()
-    assert "older samples.npz" in checkout.run("pull", "m:int8", "--remote", remote, code=1).err
+    refusal = checkout.run("pull", "m:int8", "--remote", remote, code=1).err
+    assert re.search(r"older (samples\.npz|set of samples\*\.npz)", refusal)  # 91e2b92 listed each file
     checkout.run("pull", "m:fp32", "--remote", remote)

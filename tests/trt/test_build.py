@@ -24,7 +24,7 @@ without_gpu = pytest.mark.skipif(bool(gpu.visible()), reason="this machine has a
 
 def test_an_engine_is_a_plain_tensorrt_file_and_its_signature_is_the_engines(rtx):
     built = rtx("(double[batch,4] x) => (double[batch,4] y) { y = Relu(x) }", TWO)
-    assert header.read(built.path) == header.Header(RTX, library.load(RTX).version)
+    assert header.read(built.path) == header.Header(RTX, library.load(RTX).version, (89,))
     assert built.facts == {
         "inputs": [{"name": "x", "dtype": "float32", "shape": ["batch", 4]}],
         "outputs": [{"name": "y", "dtype": "float32", "shape": [-1, 4]}],
