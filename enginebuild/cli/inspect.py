@@ -48,7 +48,7 @@ def _rows(found: Inspection) -> list[list[str]]:
     if found.signature:
         rows += _signature_rows(found.signature)
     else:
-        rows.append(["inputs", "unknown: no manifest lists this file, and it was not loaded"])
+        rows.append(["inputs", "unknown: no manifest describes this file, and it was not loaded"])
     rows.append(["loads here", f"{_ANSWERS[found.loads]}: {found.reason}"])
     return rows
 

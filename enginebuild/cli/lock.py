@@ -49,7 +49,9 @@ def _write(args: argparse.Namespace, file: str | None, options: Options) -> Answ
     headline = f"{name} pins {words.counted(len(locked.lock.artifacts), 'artifact')}"
     if unlocked:
         headline += f"; not yet locked: {text.some(unlocked)}"
-    text.say("\n".join([headline, *outcome.notes]), error=args.json)
+    unchosen = [report for report in outcome.having("skipped") if report.name.kind == "tune"]
+    why = [f"skipped {report.name.goal}: {report.reasons[0]}" for report in unchosen]
+    text.say("\n".join([headline, *why, *outcome.notes]), error=args.json)
     return Answer(0, document)
 
 

@@ -87,6 +87,7 @@ class Make:
             models = (session.spec.models[output.name.model] for output in self.outputs)
             session.cache.observer.prefetch(model.file["url"] for model in models if model.file)
         artifacts = self._run_and_publish()
+        self._fail_if_no_engine_is_left()
         self._warn_of_slow_engines(artifacts)
         outcome = Outcome(self._reports(), artifacts)
         if not self.options.dry_run:
@@ -115,9 +116,21 @@ class Make:
         path = self.session.shown(self.publisher.read_back[0])
         raise Error(f"the code of a model reads {path}, which every build then changes: have it read a copy")
 
+    def _fail_if_no_engine_is_left(self) -> None:
+        """`--skip-unavailable` must leave an engine. Whether one of `best` is available shows only during the build."""
+        abandoned = self.scheduler.abandoned
+        engines = [output for output in self.outputs if output.name.kind == "engine"]
+        if not abandoned or any(abandoned.keys().isdisjoint(task.ordered([each.task])) for each in engines):
+            return
+        for gave_up, reasons in abandoned.items():
+            report = self.scheduler.reports[gave_up.name.id]
+            report.status = "failed"
+            report.error = reasons[0]
+            self.scheduler.listener.finished(report)
+
     def _warn_of_slow_engines(self, artifacts: list[Artifact]) -> None:
         timed = [made for made in artifacts if made.kind == "engine" and made.details["verified"]]
-        if not timed or self.options.dry_run:
+        if not timed or self.options.dry_run or not self.options.warn_of_speed:
             return
         from enginebuild.outputs import speed
 

@@ -58,6 +58,8 @@ class Options(NamedTuple):
     read_only: bool = False
     locked: bool = False
     ray: str | None = None
+    warn_of_speed: bool = True
+    """Off for the self-test, whose models are too small for their speed to mean anything."""
     update: bool = False
     """Resolve hub revisions and URLs again, and ignore the lock file."""
     locking: bool = False

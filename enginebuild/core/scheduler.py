@@ -137,7 +137,7 @@ class Scheduler:
         self._ready = deque(task for task in tasks if not task.needs)
         self._stopped_at_miss: dict[Task[object], list[str]] = {}
         """In a dry run, the reasons of the step that each task stopped at."""
-        self._abandoned: dict[Task[object], list[str]] = {}
+        self.abandoned: dict[Task[object], list[str]] = {}
         """With the reason of each."""
         self._waiting_for: dict[str, list[_Running]] = {}
         """By the key of each queued or running step, the other tasks that have come to the same step."""
@@ -153,7 +153,7 @@ class Scheduler:
         finally:
             unfinished = [task for task in tasks if task not in self._values]
             explaining.mark_unfinished(
-                unfinished, self._report, self._stopped_at_miss, self._abandoned, self.dry, self._lost_a_blob
+                unfinished, self._report, self._stopped_at_miss, self.abandoned, self.dry, self._lost_a_blob
             )
 
     def _begin(self, task: Task[object]) -> None:
@@ -184,7 +184,7 @@ class Scheduler:
             else:
                 self._finish(running, stop.value)
         except Abandon as reason:
-            self._abandoned[running.task] = [str(reason)]
+            self.abandoned[running.task] = [str(reason)]
         except Skip as skip:
             report = self._report(running.task.name)
             report.status = "skipped"

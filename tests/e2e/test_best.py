@@ -164,7 +164,10 @@ def test_with_no_gpu_and_no_choice_it_is_unavailable(project):
     assert "--no-check was given" in project.make("--no-check", "m:best", env=gpu(), code=1).error
     skipped = project.make("--skip-unavailable").steps["engine:m:best:ada"]
     assert (skipped["status"], skipped["reasons"][0][:19]) == ("skipped", "`best` is chosen by")
-    assert f"not yet locked: {ENGINE}" in project.run("lock", "--skip-unavailable").text
+    assert f"not yet locked: {ENGINE}\nskipped m:best:ada: `best` is chosen by" in project.run("lock").text
+    locked = (project / "engines.lock").read_text()
+    assert "No choice is cached" in project.run("lock", "m:best", "--skip-unavailable", code=1).err
+    assert (project / "engines.lock").read_text() == locked
     assert set(project.manifest) == {"m/m.fp16.onnx", "m/m.fp16.ada.engine", "m/m.best.onnx"}
     statuses = {each["path"]: each["status"] for each in project.run("status", "--json", code=None).json["artifacts"]}
     assert statuses[f"build/{ENGINE}"] == "unavailable"

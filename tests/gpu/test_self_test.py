@@ -136,7 +136,6 @@ def test_on_a_fake_gpu_every_builder_passes_what_the_card_has(project, fake_mach
     assert (CLASSIC, "load conv int8") in passed
     assert "no int8 convolutions" in skipped[RTX, "build conv int8"]
     assert findings["gpus"][0].startswith("Tesla T4")
-    assert len(findings["warnings"]) == 1, findings["warnings"]
     (warning,) = findings["warnings"]
     assert "does not list the Tesla T4" in warning
 

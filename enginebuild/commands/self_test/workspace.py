@@ -63,7 +63,9 @@ class Workspace(Listener):
         spec = {"version": 1, "output": name, "targets": targets, "defaults": defaults, "models": models}
         path = self.project / f"{name}.yaml"
         path.write_text(json.dumps(spec), "utf-8")  # JSON is YAML
-        with Session(path, Options(keep_going=True, require_verified=verify, remote=""), self) as session:
+        with Session(
+            path, Options(warn_of_speed=False, keep_going=True, require_verified=verify, remote=""), self
+        ) as session:
             outcome = Make(session).run()
         for report in outcome.reports:
             self.warnings += report.warnings
