@@ -47,10 +47,11 @@ def dynamo(traceable: Traceable, folder: Path) -> Bounds:
     if hasattr(config, "do_not_emit_stack_traces"):  # stack traces take time, and would be dropped
         config.do_not_emit_stack_traces = True
     dynamic = [dict.fromkeys(_dynamic_axes(shape), torch.export.Dim.DYNAMIC) for shape in traceable.inputs.values()]
+    dynamic_shapes = (dynamic,) if any(dynamic) else None
     exported = torch.onnx.export(
         traceable.model,
         (traceable.tensors,),
-        dynamic_shapes=(dynamic,) if any(dynamic) else None,
+        dynamic_shapes=dynamic_shapes,
         input_names=list(traceable.inputs),
         output_names=traceable.outputs,
         opset_version=traceable.opset,
@@ -58,6 +59,10 @@ def dynamo(traceable: Traceable, folder: Path) -> Bounds:
         custom_translation_table=translations.TABLE,
         verbose=False,
     )
+    if "Draft" in str(getattr(exported, "_capture_strategy", "")):
+        # torch 2.8's last resort follows whichever branch the example takes. An ordinary export raises the cause.
+        torch.export.export(traceable.model, (traceable.tensors,), dynamic_shapes=dynamic_shapes)
+        raise StepError("torch could only make a draft of the graph, which may hold for its example alone")
     graph = exported.model.graph
     _check_inputs_are_used(traceable, {value.name for value in graph.inputs if value.uses() or value.is_graph_output()})
     _drop_metadata(exported.model)

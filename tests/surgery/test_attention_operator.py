@@ -10,6 +10,8 @@ from enginebuild.steps import fuse
 from tests.jobs import job
 from tests.precision.bench import Bench, model, rand
 
+pytestmark = pytest.mark.skipif(onnxruntime.__version__.startswith("1.22."), reason="onnxruntime lacks opset 23")
+
 HEAD = "(float[b,2,n,64] q, float[b,2,m,64] k, float[b,2,m,64] v, float[b,1,1,m] mask) => (float[b,2,n,64] y)"
 SWAP = "t = Transpose<perm=[0,1,3,2]>(k)"
 AS_TORCH_SWAPS = """shape = Shape(k)  lead = Shape<end=2>(k)  tokens = Shape<start=2,end=3>(k)
