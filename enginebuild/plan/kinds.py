@@ -77,7 +77,7 @@ FETCH: Kind[contracts.FetchParams, contracts.FetchFacts]
 FETCH = Kind("fetch", revision=1)
 
 DATA: Kind[contracts.DataParams, contracts.NoFacts]
-DATA = Kind("data", revision=1)
+DATA = Kind("data", revision=2)
 
 EXPORT: Kind[contracts.ExportParams, contracts.ExportFacts]
 EXPORT = Kind("export", revision=2, tools=_TORCH_TOOLS)
@@ -122,7 +122,7 @@ RACE: Kind[contracts.RaceParams, contracts.RaceFacts]
 RACE = Kind("race", revision=1, loads_tensorrt=True)
 
 COMPARE: Kind[contracts.CompareParams, contracts.Measured]
-COMPARE = Kind("compare", revision=2)
+COMPARE = Kind("compare", revision=3)
 
 PACKAGE: Kind[contracts.PackageParams, contracts.NoFacts]
 PACKAGE = Kind("package", revision=2)
