@@ -127,6 +127,18 @@ class Project:
         for path, entry in self.manifest.items():
             assert (entry["up_to_date"], entry["sha256"]) == (True, self.digest(f"build/{path}")), path
 
+    def assert_nothing_to_do(self, *flags, env=None):
+        before = self.manifest
+        run = self.make(*flags, env=env)
+        assert run.built | run.having("restored") == set()
+        assert self.manifest == before
+
+    def run_at_start(self, program, folder):
+        """Have every process of later commands run `program` first. It is kept in the new `folder`."""
+        folder.mkdir()
+        (folder / "sitecustomize.py").write_text(program)
+        self.env["PYTHONPATH"] = f"{folder}{os.pathsep}{self.env['PYTHONPATH']}"
+
     @contextlib.contextmanager
     def edited(self, name, content):
         """Write a file, or with None remove it; afterwards, put back what was there."""

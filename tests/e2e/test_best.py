@@ -5,7 +5,6 @@ tests/gpu/test_best.py runs a search on a real one.
 """
 
 import json
-import os
 
 import numpy as np
 import pytest
@@ -68,10 +67,7 @@ def small_model(project, tmp_path):
     project.write("m.onnx", mlp())
     np.savez(project / "x.npz", x=rand(4, 64))
     set_up(project)
-    site = tmp_path / "site"
-    site.mkdir()
-    (site / "sitecustomize.py").write_text(FAKE_GPU)
-    project.env["PYTHONPATH"] = f"{site}{os.pathsep}{project.env['PYTHONPATH']}"
+    project.run_at_start(FAKE_GPU, tmp_path / "site")
 
 
 def chosen(project):
@@ -80,13 +76,6 @@ def chosen(project):
 
 def verdicts(project):
     return {each["name"]: each["verdict"] for each in project.manifest[ENGINE]["tried"]}
-
-
-def assert_nothing_to_do(project, *flags, env=None):
-    before = project.manifest
-    run = project.make(*flags, env=env)
-    assert run.built | run.having("restored") == set()
-    assert project.manifest == before
 
 
 def test_the_fastest_accurate_variant_is_published_and_every_loser_has_its_reason(project):
@@ -114,8 +103,8 @@ def test_the_fastest_accurate_variant_is_published_and_every_loser_has_its_reaso
     assert (entry["verified"], entry["onnx_sha256"]) == (True, project.digest("build/m/m.best.onnx"))
     assert project.digest("build/triton/ada/m/1/model.plan") == entry["sha256"]
     project.assert_sound()
-    assert_nothing_to_do(project, env=env)
-    assert_nothing_to_do(project)
+    project.assert_nothing_to_do(env=env)
+    project.assert_nothing_to_do()
     project.run("make", "-q", env=env)
     project.run("report", "-o", "report.html", env=env)
     page = (project / "report.html").read_text()
@@ -234,7 +223,7 @@ def test_a_choice_that_misses_on_new_samples_is_made_again(project):
     env = gpu(fp16_exact={"ms": 1, "error": 3})
     assert TUNE in project.make(env=env).built
     assert verdicts(project) == {"fp16.exact": "inaccurate", "fp16": "chosen"}
-    assert_nothing_to_do(project, env=env)
+    project.assert_nothing_to_do(env=env)
 
 
 def test_a_fault_of_the_machine_decides_nothing(project):

@@ -1,7 +1,6 @@
 """An engine that misses on the GPU is built again from another graph. The builder is real, and the GPU is a FAKE."""
 
 import json
-import os
 import shutil
 
 import numpy as np
@@ -67,17 +66,7 @@ def graded_losses(project, tmp_path):
     project.write("m.onnx", model(text, w=rand(64, 64, scale=0.125), **offsets))
     np.savez(project / "x.npz", x=rand(4, 64))
     set_up(project)
-    site = tmp_path / "site"
-    site.mkdir()
-    (site / "sitecustomize.py").write_text(FAKE_GPU)
-    project.env["PYTHONPATH"] = f"{site}{os.pathsep}{project.env['PYTHONPATH']}"
-
-
-def assert_nothing_to_do(project, *flags, env=None):
-    before = project.manifest
-    run = project.make(*flags, env=env)
-    assert run.built | run.having("restored") == set()
-    assert project.manifest == before
+    project.run_at_start(FAKE_GPU, tmp_path / "site")
 
 
 def test_an_engine_with_noise_of_its_own_is_published_unverified_unless_it_has_a_problem(project):
@@ -104,9 +93,9 @@ def test_the_engine_gets_a_graph_of_its_own_and_keeps_it_everywhere(project, tmp
     for has_lock in (False, True):
         if has_lock:
             project.run("lock", *remote, env=env)
-        assert_nothing_to_do(project, env=env)
-        assert_nothing_to_do(project, "--no-check", env=env)
-        assert_nothing_to_do(project, "--require-verified")
+        project.assert_nothing_to_do(env=env)
+        project.assert_nothing_to_do("--no-check", env=env)
+        project.assert_nothing_to_do("--require-verified")
     project.run("lock", "--check")
 
     shutil.rmtree(tmp_path / "remote/v1/records")  # so that only the lock file says which engine is which
@@ -117,7 +106,7 @@ def test_the_engine_gets_a_graph_of_its_own_and_keeps_it_everywhere(project, tmp
         assert not (other / "build" / ENGINE).exists()
     assert other.make(*remote).steps[BUILD]["status"] == "restored"
     assert other.digest(f"build/{ENGINE}") == engine["sha256"]
-    assert_nothing_to_do(other)
+    other.assert_nothing_to_do()
 
     set_up(project, tolerance=0.03)
     assert BUILD not in project.make(env=env).built
@@ -179,8 +168,8 @@ def test_a_hidden_part_that_no_mend_saves_is_a_warning(project):
     (caveat,) = engine["verification"]["caveats"]
     assert "index 4 of axis 1" in caveat
     assert f"warning: {VERIFY}: {caveat}" in run.err
-    assert_nothing_to_do(project, env=env)
-    assert_nothing_to_do(project)
+    project.assert_nothing_to_do(env=env)
+    project.assert_nothing_to_do()
 
 
 def with_trilu(project, precision):
@@ -201,8 +190,8 @@ def test_an_engine_that_gives_nan_is_built_again_with_other_operators(project, t
     assert ([each["name"] for each in engine["rewrites"]], engine["verified"]) == (["trilu"], True)
     assert [(miss["problem"], miss["rewritten"]) for miss in engine["gpu_misses"]] == [("'y' has NaN", True)]
     assert project.manifest["m/m.fp32.onnx"]["rewrites"] == []
-    assert_nothing_to_do(project, env=env)
-    assert_nothing_to_do(project, "--require-verified")
+    project.assert_nothing_to_do(env=env)
+    project.assert_nothing_to_do("--require-verified")
 
     other = project.clone(tmp_path / "other")  # with no GPU, and only the lock file to tell of the miss
     other.make("--from", "onnx")
@@ -217,8 +206,8 @@ def test_rewriting_starts_again_from_the_graph_that_was_not_mended(project):
     engine = project.manifest[path]
     assert ([each["name"] for each in engine["rewrites"]], engine["kept"]) == (["trilu"], ["a3", "t4"])
     assert [miss.get("rewritten") for miss in engine["gpu_misses"]] == [True, None]
-    assert_nothing_to_do(project, env=env)
-    assert_nothing_to_do(project)
+    project.assert_nothing_to_do(env=env)
+    project.assert_nothing_to_do()
 
 
 def test_an_engine_that_is_wrong_with_other_operators_too_is_not_published(project):
