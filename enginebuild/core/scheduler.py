@@ -138,7 +138,7 @@ class Scheduler:
         self._stopped_at_miss: dict[Task[object], list[str]] = {}
         """In a dry run, the reasons of the step that each task stopped at."""
         self.abandoned: dict[Task[object], list[str]] = {}
-        """With the reason of each."""
+        """The tasks whose recipes raised Abandon, each with its reason."""
         self._waiting_for: dict[str, list[_Running]] = {}
         """By the key of each queued or running step, the other tasks that have come to the same step."""
         try:

@@ -1,4 +1,4 @@
-"""Hold an engine against its `budget`. The parent judges, so a changed budget builds and times nothing again."""
+"""Hold an engine against its `budget`. The parent does that, so the budget is in no engine's key."""
 
 from __future__ import annotations
 

@@ -47,7 +47,7 @@ class Flags(NamedTuple):
 
 
 def graph_tasks(model_tasks: ModelTasks, locked: LockRecord | None) -> GraphTasks:
-    """The graph that is published for `best`. It is as it was prepared."""
+    """The graph that is published for `best`. It is the prepared graph, with no precision written into it."""
     model = making.held_as_best(model_tasks.model, UNCONVERTED)._replace(convert={})
     return GraphTasks(model_tasks, UNCONVERTED, locked, BEST, model)
 

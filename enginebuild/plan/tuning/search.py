@@ -34,7 +34,7 @@ _WITHIN_REACH = 1.25
 """A variant that is slower than the leader by more than this factor is not tried with other Q/DQ."""
 
 FORMAT = 1
-"""Of a choice."""
+"""The version of a stored choice. It is in the choice's key, so raising it makes every search run again."""
 
 
 class Contender(NamedTuple):
@@ -53,7 +53,7 @@ class Placing(NamedTuple):
     loser: Contender
     verdict: Verdict
     reason: str
-    """These two are the loser's."""
+    """`verdict` and `reason` say why the loser lost."""
 
 
 def attempt(
@@ -182,6 +182,8 @@ class Search:
 
     def _build(self, new: list[Variant], is_mending: bool) -> Recipe[list[Contender]]:
         """Build and verify variants side by side. Returns those that may be raced, the plainest first."""
+        if not new:
+            return []
         recipes: list[Recipe[Contender | None]] = []
         for variant in new:
             may_miss = PRECISIONS[variant.precision].quantises_weights and not is_mending
