@@ -204,7 +204,7 @@ class Cache:
         if self.cluster and step.python.node:
             ran = self.cluster.run(step, self.root, log, listener)
         else:
-            ran = self.runner.run(step, log, listener)
+            ran = self.runner.run(step, log, listener, keyed.record["reads"])
         for path, stamp in before.items():
             if stamps.of(path) != stamp:
                 raise Edited(f"{self._relative(path)} changed while the step ran")

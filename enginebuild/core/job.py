@@ -36,3 +36,5 @@ class Job(Generic[Params_co]):
     """Tell the user something. Warnings are kept with the result."""
     uses: Callable[[str], None] = lambda module: None
     """Name an installed module whose content, and not just its package's version, decides the result."""
+    warmed: object = None
+    """What the function of the step's warm-up returned, if it has one."""

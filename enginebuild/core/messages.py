@@ -1,7 +1,7 @@
 """What the parent (pool.py) and a worker (worker.py) say to each other: one JSON object a line.
 
-The parent sends an Order. The worker answers with any number of Phases, and then one Reply. Both run the same copy of
-this package and no message is stored, so these types may change freely. Tuples arrive as lists.
+The parent sends an Order. The worker answers with any number of Phases and Offers, and then one Reply. Both run the
+same copy of this package and no message is stored, so these types may change freely. Tuples arrive as lists.
 """
 
 from __future__ import annotations
@@ -26,12 +26,32 @@ class TracedPlaces(TypedDict):
     """What we write ourselves, such as the output folder, and so leave out of a folder's listing."""
 
 
+class WarmUp(TypedDict, total=False):
+    """A first part of a step, which other steps have too. It has `imports` or `function`.
+
+    Steps that begin with the same warm-ups are forked from one process that has done them (see warm.py).
+    """
+
+    imports: Sequence[str]
+    """Modules to import. One that is missing is left for the step to report."""
+    function: str
+    """`module:name`, which is called with a Job. What it returns is the step's `Job.warmed`."""
+    params: Any
+    """Those of that Job."""
+    traced: bool
+    """Whether the tracer watches it. What it sees is then in the trace of every step that begins so."""
+    owner: Any
+    """Tells it apart from warm-ups that have the same function and parameters, and must not be shared."""
+    reads: Sequence[str]
+    """Those of the step's declared inputs that it may read. It is shared only while their values are the same."""
+
+
 class Order(TypedDict):
     """Run one step. The first six keys are the Step's fields (see step.py), and the next four the Job's (job.py)."""
 
     function: str
     params: Mapping[str, Any]
-    preload: Sequence[str]
+    warm_ups: Sequence[WarmUp]
     banned: Sequence[str]
     traced: bool
     isolated: bool
@@ -42,6 +62,8 @@ class Order(TypedDict):
     log: str
     """The file to which the worker appends all that the step prints."""
     places: TracedPlaces
+    copy_after: list[int]
+    """The indices of the warm-ups after which the worker is to leave a copy of itself."""
 
 
 class Witness(TypedDict, total=False):
@@ -67,6 +89,16 @@ class Phase(TypedDict):
     text: str
 
 
+class Offer(TypedDict):
+    """The worker has tried to leave a copy of itself. If it could, a socket to the copy was sent before this."""
+
+    kind: Literal["offer"]
+    warm_up: int
+    """An index in the order's `copy_after`."""
+    size: int | None
+    """The bytes of memory that the warm-up added. None if no copy was left."""
+
+
 class Success(TypedDict):
     """The step returned. Its files are in the order's `out`."""
 
@@ -88,6 +120,12 @@ class Failure(TypedDict):
     of_machine: bool
     """Whether the fault is the machine's, in that way or another."""
     warnings: list[str]
+
+
+class Unfit(TypedDict):
+    """The worker was forked from a process whose tracer would have seen other things, had it run this step."""
+
+    kind: Literal["unfit"]
 
 
 Reply = Success | Failure

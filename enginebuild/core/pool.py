@@ -1,36 +1,39 @@
 """The parent's side of worker processes: start them, give them orders, and explain why one died.
 
-Workers are started afresh, never forked, each in a process group of its own so that whatever it starts can be
-stopped with it. One that has run the user's code, or failed, is not used again.
+A worker is a new interpreter, or a fork of a warm process (see warm.py), and never a fork of the parent. Each has a
+process group of its own, so that whatever it starts can be stopped with it. One that has run the user's code, or
+failed, is not used again.
 """
 
 import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import enginebuild
-from enginebuild.core.messages import Order, Phase, Reply
+from enginebuild.core.messages import Offer, Order, Phase, Reply, Unfit
 from enginebuild.core.toolchain import Python
+from enginebuild.core.warm import ForkedProcess, Gone, Start, WarmProcess, WarmProcesses
 from enginebuild.errors import Crash, StepError
 
 # Loads this very package under any interpreter, without putting our other dependencies on its path.
 _BOOTSTRAP = """
 import sys; sys.path[:] = filter(None, sys.path)
 import importlib.util, json
-_, package, path, lifeline = sys.argv; del sys.argv[1:]
+_, package, offers, path, lifeline = sys.argv; del sys.argv[1:]
 sys.path[:] = json.loads(path)
 spec = importlib.util.spec_from_file_location("enginebuild", package)
 sys.modules["enginebuild"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["enginebuild"])
 from enginebuild.core.worker import main
-main(int(lifeline))
+main(int(lifeline), int(offers) if offers else None)
 """
 # TensorRT's builders allocate and free hundreds of MB over and over. Left alone, glibc hands each block back to the
 # system, and faults it in anew. They also churn through small blocks, which glibc's per-thread cache serves quickest.
@@ -38,7 +41,11 @@ _MALLOC = {"hugetlb": 1, "mmap_threshold": 32 << 20, "trim_threshold": 256 << 20
 _DEFAULT_ENVIRONMENT = {
     "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()),
     "OMP_WAIT_POLICY": "PASSIVE",  # a spinning thread takes a core from another step
+    # Each of these two would start a thread, and a process that has threads can't be forked.
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
 }
+_CAN_FORK = sys.platform == "linux" and os.path.isdir("/proc/self/task")
 _WINDOWS_DEATHS = {0xC0000005: "an access violation", 0xC00000FD: "a stack overflow", 0xC0000409: "an abort"}
 _KILLED = -9
 """The exit code after SIGKILL, which is what the system sends when it is out of memory."""
@@ -51,27 +58,34 @@ class Cancelled(Exception):
 class Worker:
     """One running worker.py, which serves one order at a time."""
 
-    def __init__(self, python: Python, root: Path, gpu: str | None, log: Path) -> None:
-        lifeline, self._lifeline = os.pipe()  # the worker dies when our end closes, however this process ends
-        command = [python.executable, "-c", _BOOTSTRAP, enginebuild.__file__, json.dumps(python.path), str(lifeline)]
-        own_group: dict[str, Any]
-        if sys.platform == "win32":
-            own_group = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-        else:
-            own_group = {"start_new_session": True, "pass_fds": [lifeline]}
-        with log.open("ab") as stderr:
-            self._process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=stderr,
-                cwd=root,
-                env=_environment(gpu),
-                **own_group,
-            )
-        os.close(lifeline)
+    def __init__(self, python: Python, root: Path, gpu: str | None, log: Path, start: Start) -> None:
+        """Raises Gone if it is to be forked from a warm process that has ended."""
+        self._offers: socket.socket | None = None
+        """On this, the worker sends a socket to each copy that it leaves."""
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            lifeline, our_lifeline = os.pipe()  # the worker dies when our end closes, however this process ends
+            theirs.callback(os.close, lifeline)
+            ours.callback(os.close, our_lifeline)
+            stderr = theirs.enter_context(log.open("ab"))
+            offers = None
+            if start.warm or start.promised:
+                self._offers, their_offers = socket.socketpair()
+                ours.enter_context(self._offers)
+                offers = theirs.enter_context(their_offers).fileno()
+            self._process: subprocess.Popen[bytes] | ForkedProcess
+            if start.warm and offers is not None:
+                self._process = ForkedProcess(start.warm, stderr, lifeline, offers)
+            else:
+                self._process = _new_interpreter(python, root, gpu, stderr, lifeline, offers)
+            self._descriptors = ours.pop_all()
 
-    def serve(self, order: Order, timeout: float | None, on_phase: Callable[[str], None]) -> Reply:
+    def serve(
+        self,
+        order: Order,
+        timeout: float | None,
+        on_phase: Callable[[str], None],
+        on_offer: Callable[[int, WarmProcess | None], None],
+    ) -> Reply | Unfit:
         """The reply to `order`. Raises Crash if the process dies, and StepError if it takes too long."""
         assert self._process.stdin and self._process.stdout
         phase = "starting"
@@ -87,11 +101,14 @@ class Worker:
             for line in self._process.stdout:
                 if not line.startswith(b'{"') or not line.endswith(b"}\n"):
                     continue  # printed by sitecustomize, or cut short by death
-                message: Phase | Reply = json.loads(line)
-                if message["kind"] != "phase":
+                message: Phase | Offer | Unfit | Reply = json.loads(line)
+                if message["kind"] == "phase":
+                    phase = message["text"]
+                    on_phase(phase)
+                elif message["kind"] == "offer":
+                    on_offer(message["warm_up"], self._receive_copy(message["size"]))
+                else:
                     return message
-                phase = message["text"]
-                on_phase(phase)
         finally:
             timer.cancel()
 
@@ -103,7 +120,8 @@ class Worker:
         raise Crash(f"{cause}\n{where}", memory=code == _KILLED)
 
     def is_alive(self) -> bool:
-        return self._process.poll() is None
+        """Only for a worker that may serve again, which a fork never does."""
+        return not isinstance(self._process, ForkedProcess) and self._process.poll() is None
 
     def kill(self) -> None:
         """Stop the process and all that it started. Safe while another thread is in `serve`."""
@@ -120,7 +138,12 @@ class Worker:
             if pipe is not None:
                 with contextlib.suppress(OSError):
                     pipe.close()
-        os.close(self._lifeline)
+        self._descriptors.close()
+
+    def _receive_copy(self, size: int | None) -> WarmProcess | None:
+        assert self._offers
+        descriptors = [] if size is None else socket.recv_fds(self._offers, 1, 1)[1]
+        return WarmProcess(socket.socket(fileno=descriptors[0]), size or 0) if descriptors else None
 
     def _time_out(self, timed_out: threading.Event) -> None:
         timed_out.set()
@@ -137,7 +160,6 @@ class _Setup(NamedTuple):
     python: Python
     gpu: str | None
     banned: tuple[str, ...]
-    preload: tuple[str, ...]
 
 
 class Pool:
@@ -148,29 +170,44 @@ class Pool:
         self._mutex = threading.Lock()
         self._idle: dict[Worker, _Setup] = {}
         self._busy: set[Worker] = set()
+        self._warm = WarmProcesses()
+        self._crashed: set[str] = set()
+        """The logs of the steps that have crashed. Their second try is no fork, in case that was the cause."""
         self.closed = False
 
     def run(
-        self, order: Order, python: Python, gpu: str | None, timeout: float | None, on_phase: Callable[[str], None]
+        self,
+        order: Order,
+        python: Python,
+        gpu: str | None,
+        timeout: float | None,
+        on_phase: Callable[[str], None],
+        reads: Mapping[str, str],
     ) -> Reply:
-        """Have a worker serve `order`, and wait for its reply. Safe in any thread."""
-        setup = _Setup(python, gpu, tuple(order["banned"]), tuple(order["preload"]))
-        worker = self._take(setup, order)
-        reusable = False
-        try:
-            reply = worker.serve(order, timeout, on_phase)
-            reusable = reply["kind"] == "success" and not order["isolated"]
-            return reply
-        finally:
-            with self._mutex:
-                self._busy.remove(worker)
-                if reusable and not self.closed:
-                    self._idle[worker] = setup
-                else:
-                    worker.close()
+        """Have a worker serve `order`, and wait for its reply. Safe in any thread.
+
+        `reads` has the values of the step's declared inputs.
+        """
+        setup = _Setup(python, gpu, tuple(order["banned"]))
+        keys = _warm_keys(setup, order, reads) if _CAN_FORK and order["log"] not in self._crashed else []
+        while True:
+            start = self._warm.plan(keys)
+            reply = None
+            try:
+                with contextlib.suppress(Gone):
+                    reply = self._serve(setup, order, start, timeout, on_phase)
+            except Crash:
+                self._crashed.add(order["log"])
+                raise
+            finally:
+                self._warm.finish(start, succeeded=reply is not None and reply["kind"] == "success")
+            if reply is not None and reply["kind"] != "unfit":
+                return reply
+            keys.pop()  # start from fewer warm-ups
 
     def retire_idle(self) -> None:
-        """End the idle workers, which frees their memory."""
+        """End the idle workers and the warm processes, which frees their memory."""
+        self._warm.retire()
         with self._mutex:
             while self._idle:
                 worker, _ = self._idle.popitem()
@@ -184,13 +221,33 @@ class Pool:
                 worker.kill()
         self.retire_idle()
 
-    def _take(self, setup: _Setup, order: Order) -> Worker:
+    def _serve(
+        self, setup: _Setup, order: Order, start: Start, timeout: float | None, on_phase: Callable[[str], None]
+    ) -> Reply | Unfit:
+        def on_offer(warm_up: int, warm: WarmProcess | None) -> None:
+            self._warm.add(start.promised[warm_up], warm)
+
+        worker = self._take(setup, order, start)
+        reusable = False
+        try:
+            reply = worker.serve({**order, "copy_after": list(start.promised)}, timeout, on_phase, on_offer)
+            reusable = reply["kind"] == "success" and not order["isolated"]
+            return reply
+        finally:
+            with self._mutex:
+                self._busy.remove(worker)
+                if reusable and not self.closed:
+                    self._idle[worker] = setup
+                else:
+                    worker.close()
+
+    def _take(self, setup: _Setup, order: Order, start: Start) -> Worker:
         with self._mutex:
             if self.closed:
                 raise Cancelled
             worker = None if order["isolated"] else self._pop_idle(setup)
             if worker is None:
-                worker = Worker(setup.python, self._root, setup.gpu, Path(order["log"]))
+                worker = Worker(setup.python, self._root, setup.gpu, Path(order["log"]), start)
             self._busy.add(worker)
             return worker
 
@@ -200,6 +257,39 @@ class Pool:
                 del self._idle[worker]
                 return worker
         return None
+
+
+def _warm_keys(setup: _Setup, order: Order, reads: Mapping[str, str]) -> list[Hashable]:
+    """For each warm-up that may be shared, a key for all that a worker has done by the end of it."""
+    keys: list[Hashable] = []
+    done: tuple[str, ...] = ()
+    for warm_up in order["warm_ups"]:
+        values = [reads.get(observation) for observation in warm_up.get("reads", ())]
+        if None in values:
+            break
+        done += (json.dumps([warm_up, values]),)
+        keys.append((setup, done))
+    return keys
+
+
+def _new_interpreter(
+    python: Python, root: Path, gpu: str | None, stderr: BinaryIO, lifeline: int, offers: int | None
+) -> "subprocess.Popen[bytes]":
+    arguments = [enginebuild.__file__, str(offers or ""), json.dumps(python.path), str(lifeline)]
+    own_group: dict[str, Any]
+    if sys.platform == "win32":
+        own_group = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    else:
+        own_group = {"start_new_session": True, "pass_fds": [lifeline, offers] if offers else [lifeline]}
+    return subprocess.Popen(
+        [python.executable, "-c", _BOOTSTRAP, *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=stderr,
+        cwd=root,
+        env=_environment(gpu),
+        **own_group,
+    )
 
 
 def _environment(gpu: str | None) -> dict[str, str]:

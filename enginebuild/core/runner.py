@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -38,13 +38,14 @@ class Runner:
         self.pool = Pool(root)
         self._shared_gpus: dict[tuple[str, ...], gpu_locks.SharedGpu] = {}
 
-    def run(self, step: Step[object], log: Path, listener: StepListener) -> Ran:
+    def run(self, step: Step[object], log: Path, listener: StepListener, reads: Mapping[str, str] | None = None) -> Ran:
+        """`reads` has the value of each declared input. Without it, no warm-up that reads one is shared."""
         log.parent.mkdir(parents=True, exist_ok=True)
         with self._store.scratch() as folder:
             order = self._order(step, folder, log)
             with self._gpu(step, listener) as gpu:
                 started = time.monotonic()
-                reply = self.pool.run(order, step.python, gpu, _timeout(step), listener.phase)
+                reply = self.pool.run(order, step.python, gpu, _timeout(step), listener.phase, reads or {})
             if reply["kind"] == "failure":
                 if any(not link.exists() for link in folder.glob("inputs/*/*")):
                     raise Lost("an input was removed from the cache while the step ran")
@@ -78,7 +79,7 @@ class Runner:
         return {
             "function": step.function,
             "params": step.params,
-            "preload": step.preload,
+            "warm_ups": step.warm_ups,
             "banned": step.banned,
             "traced": step.traced,
             "isolated": step.isolated,
@@ -88,6 +89,7 @@ class Runner:
             "log": str(log),
             "context": {**step.context, "cache": str(self._store.folder)},
             "places": {"declared": declared, "ignored": [str(self._store.folder)], "unlisted": self._unlisted},
+            "copy_after": [],
         }
 
     def _gpu(self, step: Step[object], listener: StepListener) -> contextlib.AbstractContextManager[str | None]:

@@ -279,6 +279,7 @@ class Scheduler:
             running.restarts += 1
             self.listener.warn(f"{report.name.id}: {ending}, so it starts again")
             self.cache.observer.forget()
+            self.cache.runner.pool.retire_idle()  # a warm process may have read the input before the edit
             self._look_up_again([running, *others], report.name)
         elif isinstance(ending, Lost):
             self._lost_a_blob = True

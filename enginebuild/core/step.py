@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from typing import TypedDict
 
     from enginebuild.common.contracts import Context
+    from enginebuild.core.messages import WarmUp
     from enginebuild.core.toolchain import Python
     from enginebuild.store.result import Result
 
@@ -75,8 +76,8 @@ class Step(Generic[Facts_co]):
     context: Context = {}
     aliases: Mapping[str, str] = {}
     """The spec's names for its parameters, for explanations. An empty name hides a parameter from them."""
-    preload: tuple[str, ...] = ()
-    """Modules that its worker imports before anything else."""
+    warm_ups: Sequence[WarmUp] = ()
+    """What its worker does first, unless another has done the same in this build. Only for an isolated step."""
     banned: tuple[str, ...] = ()
     """Modules that its worker must never import."""
     traced: bool = False

@@ -6,8 +6,8 @@ package is imported here: the interpreter may be the user's, with none of our de
 
 import contextlib
 import faulthandler
+import functools
 import gc
-import importlib
 import json
 import os
 import queue
@@ -15,16 +15,13 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Sequence
+from typing import Any, BinaryIO, NoReturn
 
 from enginebuild.common import faults, usercode
-from enginebuild.core.discovery.places import Places
-from enginebuild.core.discovery.tracer import Tracer
-from enginebuild.core.job import Job
-from enginebuild.core.messages import Order, Phase, Reply
-from enginebuild.core.toolchain import Python
+from enginebuild.core import forks
+from enginebuild.core.messages import Offer, Order, Phase, Reply, Unfit
+from enginebuild.core.progress import Progress
 from enginebuild.errors import Error, StepError
 
 _FAULTS: dict[faults.Resource, str] = {
@@ -35,28 +32,29 @@ _FAULTS: dict[faults.Resource, str] = {
 }
 """The message for each fault of the machine, apart from memory. The scheduler words that one."""
 
-_WHOLE_ENVIRONMENT = (
-    "the code goes through all of os.environ, so any variable's change runs this step again, and the lock file covers "
-    "only those under `env`. Read each by its name instead"
-)
 
+def main(lifeline: int, offers: int | None = None, inherited: Progress | None = None) -> NoReturn:
+    """Serve orders until the parent goes. `lifeline` is a pipe whose other end only the parent holds.
 
-def main(lifeline: int) -> None:
-    """Serve orders until the parent goes. `lifeline` is a pipe whose other end only the parent holds."""
+    `offers` is a socket to the parent, if this worker may leave copies of itself (see forks.py).
+    `inherited` is how far the process had come that this one is forked from.
+    """
     orders = os.fdopen(os.dup(0), "rb")
     replies = os.dup(1)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    forks.disconnect(0)
     os.dup2(2, 1)
     if hasattr(os, "register_at_fork"):  # a forked child must not keep the pipe open, and so hide this process's death
-        os.register_at_fork(after_in_child=lambda: os.dup2(os.open(os.devnull, os.O_WRONLY), replies))
+        os.register_at_fork(after_in_child=lambda: forks.disconnect(replies))
     _die_with_parent(lifeline)
     inbox: queue.SimpleQueue[Order] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(orders, inbox), daemon=True).start()
-    channel = _Channel(replies)
+    channel = _Channel(replies, offers)
 
-    def serve_for_ever() -> None:
+    def serve_for_ever() -> NoReturn:
+        if inherited:  # a fork serves this one order
+            channel.send(_serve(inbox.get(), channel, inherited))
         while True:
-            channel.send(_serve(inbox.get(), channel))
+            channel.send(_serve(inbox.get(), channel, None))
             gc.collect()  # a graph is full of reference cycles, and its weights must be freed before the next step
 
     # CPython keeps frames in blocks of 16 KiB, and maps and unmaps one each time that the stack crosses an edge:
@@ -91,11 +89,12 @@ def _listen(orders: BinaryIO, inbox: "queue.SimpleQueue[Order]") -> None:
 class _Channel:
     """The pipe to the parent. Any of a step's threads may send on it."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, offers: int | None) -> None:
         self._file = os.fdopen(descriptor, "wb")
         self._mutex = threading.Lock()
+        self.copier = None if offers is None else forks.Copier(offers)
 
-    def send(self, message: Phase | Reply) -> None:
+    def send(self, message: Phase | Offer | Unfit | Reply) -> None:
         with self._mutex:
             self._file.write(json.dumps(message).encode() + b"\n")
             self._file.flush()
@@ -104,42 +103,21 @@ class _Channel:
         self.send({"kind": "phase", "text": text})
 
 
-def _serve(order: Order, channel: _Channel) -> Reply:
+def _serve(order: Order, channel: _Channel, inherited: Progress | None) -> Reply | Unfit:
     """Run one step. Whatever it raises becomes a Failure."""
-    warnings: list[str] = []
-
-    def warn(text: str) -> None:
-        print(f"warning: {text}")
-        warnings.append(text)
-
+    progress = inherited or Progress(order)
     try:
         _log_to(order["log"])
         _ban(order["banned"])
         channel.phase("starting")
-        run = _load(order["preload"], order["function"])
-        this_python = Python(sys.executable, version="", platform="", path=list(sys.path))
-        tracer = Tracer(Places(this_python, **order["places"]), Path(order["scratch"]))
-        job = Job(
-            params=order["params"],
-            inputs={name: Path(folder) for name, folder in order["inputs"].items()},
-            out=Path(order["out"]),
-            scratch=Path(order["scratch"]),
-            context=order["context"],
-            phase=channel.phase,
-            warn=warn,
-            uses=tracer.imports.uses,
-        )
-        watching = tracer.watching(imports=order["isolated"]) if order["traced"] else contextlib.nullcontext()
-        with watching:
-            facts = json.loads(json.dumps(run(job)))  # so that facts that are not JSON fail the step, not the worker
-        if tracer.read_whole_environment:
-            warn(_WHOLE_ENVIRONMENT)
-        return {
-            "kind": "success",
-            "facts": facts,
-            "observations": tracer.observations(json.dumps(job.params, ensure_ascii=False)),
-            "warnings": list(dict.fromkeys(warnings)),
-        }
+        if inherited and not inherited.take_over(order):
+            return {"kind": "unfit"}
+        for index in range(progress.done, len(order["warm_ups"])):
+            progress.warm_up(channel.phase)
+            if channel.copier and index in order["copy_after"]:
+                size = channel.copier.leave_copy(functools.partial(main, inherited=progress))
+                channel.send({"kind": "offer", "warm_up": index, "size": size})
+        return progress.run(channel.phase)
     except BaseException as error:
         with contextlib.suppress(OSError):
             traceback.print_exc()
@@ -149,7 +127,7 @@ def _serve(order: Order, channel: _Channel) -> Reply:
             "error": _describe_fault(fault, error) if fault else _describe(error, order["banned"]),
             "memory": fault is not None and fault.resource == "memory",
             "of_machine": fault is not None or (isinstance(error, Error) and not isinstance(error, StepError)),
-            "warnings": warnings,
+            "warnings": progress.warnings,
         }
 
 
@@ -168,24 +146,6 @@ def _ban(modules: Sequence[str]) -> None:
     """Make an import of any of these raise ImportError, which is what None in sys.modules means."""
     banned: dict[str, Any] = dict.fromkeys(modules)
     sys.modules.update(banned)
-
-
-def _load(preload: Sequence[str], function: str) -> Callable[[Job[Any]], object]:
-    """Import a step's module, and return its `run`.
-
-    The garbage collector is off meanwhile, as it would only walk the new modules over and over. After a preload, which
-    is torch, it is set to run seldom.
-    """
-    if function not in sys.modules:
-        gc.disable()
-        for name in (*preload, function):
-            importlib.import_module(name)
-        gc.freeze()
-        if preload:
-            gc.set_threshold(400_000)
-        gc.enable()
-    run: Callable[[Job[Any]], object] = sys.modules[function].run
-    return run
 
 
 def _describe_fault(fault: faults.MachineFault, error: BaseException) -> str:

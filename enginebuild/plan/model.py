@@ -13,7 +13,7 @@ from enginebuild.common.tuples import NamedTuple
 from enginebuild.core.step import CacheMode, Name, Step
 from enginebuild.core.task import Recipe, Skip, Task
 from enginebuild.errors import StepError, Unavailable, UsageError
-from enginebuild.plan import data, kinds, sources
+from enginebuild.plan import data, kinds, sources, warm_ups
 from enginebuild.plan.sources.base import Origin, code_reads
 from enginebuild.spec import sizes
 
@@ -127,13 +127,11 @@ class ModelTasks:
             reads = (*data_set.reads, *reads)
             runs_user_code = runs_user_code or data_set.runs_code
         if runs_user_code:
-            reads = (*reads, *code_reads(*user_code), *self._declared_reads)
+            reads = (*reads, *code_reads(*user_code), *self.source.declared_reads)
         python = self.machine.python(self.model.python if runs_user_code else None)
         step = kind.step(python, params, inputs, reads, runs_user_code=runs_user_code)
         step.context = {"model": self.model.name}
         step.timeout = self.model.timeout
-        if loads_torch:
-            step.preload = ("torch",)
         return step
 
     def reference_step(
@@ -170,6 +168,8 @@ class ModelTasks:
                 params["path"] = origin.path
         step = self.step(kinds.REFERENCE, params, inputs, reads, loads_torch="torch" in params, data_set=data_set)
         step.traced = step.traced or "path" in params  # to find the ONNX file's side files
+        if origin and "torch" in params:
+            step.warm_ups = warm_ups.for_reference(self.source, origin)
         step.cache = self.check_cache
         step.aliases = {**self.source.aliases, "signature": "", "samples.files": "", "sizes": "checked sizes"}
         step.aliases |= {"samples.preprocess": "preprocess", "samples.profiles": "the profiles"}
@@ -247,6 +247,7 @@ class ModelTasks:
         }
         step = self.step(kinds.EXPORT, params, origin.inputs, origin.reads, loads_torch=True)
         step.aliases = self.source.aliases
+        step.warm_ups = warm_ups.for_export(self.source, origin, is_checked=not self.check_idle)
         return Exported((yield from step.result()), origin)
 
     def _prepare_exported(self, exported: Exported) -> Recipe[Prepared]:
@@ -263,7 +264,7 @@ class ModelTasks:
         if origin.path:
             params["path"] = origin.path
         surgery = self.model.graph.get("surgery", [])
-        step = self.step(kinds.PREPARE, params, origin.inputs, origin.reads + self._declared_reads, surgery)
+        step = self.step(kinds.PREPARE, params, origin.inputs, origin.reads + self.source.declared_reads, surgery)
         step.traced = step.traced or "path" in params  # to find the ONNX file's side files
         return self.prepared((yield from step.result()), origin, {})
 
@@ -328,9 +329,3 @@ class ModelTasks:
         if calibration and calibration != self.model.samples:
             used["calibration"] = calibration
         return used
-
-    @cached_property
-    def _declared_reads(self) -> tuple[str, ...]:
-        """Observations of the model's `deps` and `env`."""
-        files = [f"file:{file}" for file in data.matching(self.machine.matcher, self.model.deps, hidden=True)]
-        return (*files, *(f"env:{name}" for name in self.model.env))

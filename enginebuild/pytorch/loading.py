@@ -13,6 +13,8 @@ from enginebuild.pytorch.sources import Loaded
 
 def load(description: TorchModel, job: Job[object]) -> Loaded:
     """Have the description's module of sources/ load the model, and then do what every source needs."""
+    if isinstance(job.warmed, Loaded):
+        return job.warmed
     job.phase("loading the model")
     source = importlib.import_module(f"enginebuild.pytorch.sources.{_loader(description)}")
 
@@ -30,6 +32,15 @@ def load(description: TorchModel, job: Job[object]) -> Loaded:
         loaded.program = None  # the module may now take other inputs than the program does
     modules.set_for_inference(loaded.module)
     _track_model_code(loaded.module, job)
+    return loaded
+
+
+def warm_up(job: Job[TorchModel]) -> Loaded:
+    """Load a model for several steps. It is done on one thread, as a process with OpenMP's threads can't be forked."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    loaded = load(job.params, job)
+    torch.set_num_threads(threads)
     return loaded
 
 

@@ -4,10 +4,11 @@ The project's modules are compiled from source each time: a .pyc is trusted on s
 would hide an edit. Installed ones are known by their distribution's version.
 """
 
+import contextlib
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 from types import ModuleType
@@ -47,6 +48,8 @@ class Imports:
 
     def install(self, on_import: Callable[[ModuleType], None]) -> None:
         """Start watching, for the rest of this process. `on_import` is given each module once it has run."""
+        if self._is_watching:
+            return
         self._is_watching = True
         original_get_code = SourceFileLoader.get_code
 
@@ -72,6 +75,19 @@ class Imports:
             if isinstance(module, ModuleType):  # None marks a banned module, and Cython puts other objects there
                 on_import(module)
         sys.meta_path.insert(0, self)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Import meanwhile as if the step had not begun: from the interpreter's own path, and with no search noted."""
+        path, finders = sys.path, sys.meta_path
+        sys.path = list(self._places.python.path)
+        sys.meta_path = [finder for finder in finders if finder is not self]
+        before = list(sys.meta_path)
+        try:
+            yield
+        finally:
+            finders.extend(finder for finder in sys.meta_path if finder not in before)  # six adds one, for example
+            sys.path, sys.meta_path = path, finders
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> None:
         """Note where a module is looked for, since a new file there would be taken instead.

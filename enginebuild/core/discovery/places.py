@@ -53,10 +53,17 @@ class Places:
         torch_compiler_caches = os.path.join(tempfile.gettempdir(), "torchinductor_")  # then the user's name
         self._ignored = (*self._installed, *_prefixes(caches), torch_compiler_caches)
 
-        self._near = _prefixes([self.root, *(os.path.dirname(path) for path in declared)])
+        self._near = self._near_folders(declared)
         self._system = _prefixes([*_SYSTEM_FOLDERS, os.path.dirname(sys.executable)])
         self._reached_from_root: set[str] = set()
         """The paths that the step named by way of the root, as in `../data`. They move with the project."""
+        self._nearness: dict[str, bool] = {}
+        """Whether each path that has been sorted so far is near."""
+
+    def redeclare(self, declared: list[str]) -> bool:
+        """Go on with another step's declared files. False if those might have sorted an earlier path otherwise."""
+        self._near = self._near_folders(declared)
+        return all(_is_under(path, self._near) == was_near for path, was_near in self._nearness.items())
 
     def absolute(self, name: object) -> str | None:
         """The path that a function was given; None for a descriptor or a file object."""
@@ -106,7 +113,7 @@ class Places:
         is_made_up = os.path.basename(path).startswith("<")  # such as "<string>", the file of generated code
         if _is_under(path, self._ignored) or "__pycache__" in path or is_made_up:
             return False
-        is_near = _is_under(path, self._near)
+        is_near = self._nearness[path] = _is_under(path, self._near)
         if not is_near and path.startswith(self._system):
             return False
 
@@ -133,6 +140,9 @@ class Places:
             if module not in _LOOKUP_WRAPPERS:
                 return self._is_project_code(file)
         return False
+
+    def _near_folders(self, declared: list[str]) -> tuple[str, ...]:
+        return _prefixes([self.root, *(os.path.dirname(path) for path in declared)])
 
     def _is_project_code(self, file: str) -> bool:
         return not file.startswith("<") and not self.is_installed(os.path.abspath(file))

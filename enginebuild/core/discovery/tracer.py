@@ -49,7 +49,7 @@ class Tracer:
         self.places = places
         self.fault: faults.MachineFault | None = None
         """What kept the tracer from noting a read, if anything did."""
-        self._scratch = scratch
+        self.scratch = scratch
         self.imports = Imports(places, _unwatched)
         self.read_whole_environment = False
         self._variables: set[str] = set()
@@ -102,7 +102,7 @@ class Tracer:
             self._opened.add(path)
         elif os.path.isfile(path):
             self._databases[path] = _EDITED  # stays if it changes too fast to be read
-            self._databases[path] = databases.digest(path, self._scratch)
+            self._databases[path] = databases.digest(path, self.scratch)
 
     def on_database_write(self, name: object) -> None:
         self.on_write(databases.file_of(name))

@@ -32,6 +32,14 @@ class Location(SourceLocation):
             packages.append("peft")
         return tuple(packages)
 
+    @property
+    def library_modules(self) -> tuple[str, ...]:
+        source = self.model.source
+        may_be_other_library = "." in source.get("class", "") or "subfolder" in source
+        if may_be_other_library or source.get("args", {}).get("trust_remote_code"):
+            return ()
+        return ("transformers.models.auto.modeling_auto", "transformers.modeling_utils")
+
     def fetch_task(self) -> Task[Result[FetchFacts]] | None:
         if not self._hub_name and not self._adapter_name:
             return None

@@ -26,6 +26,10 @@ class Location(SourceLocation):
     def packages(self) -> tuple[str, ...]:
         return ("timm",)
 
+    @property
+    def library_modules(self) -> tuple[str, ...]:
+        return ("timm",)
+
     def fetch_task(self) -> Task[Result[FetchFacts]] | None:
         if self._has_url:
             return self._download_task(CHECKPOINT)
