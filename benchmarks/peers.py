@@ -1,12 +1,13 @@
-"""Eight engines with enginebuild, Make and DVC, side by side; then enginebuild's remote, and 1,000 engines.
+"""enginebuild, Make and DVC side by side, on eight engines and on twelve; then enginebuild's remote, and 1,000 engines.
 
-    make benchmark                  everything: about 15 minutes on two cores
-    make benchmark ARGS=scale       or `peers`
+    make benchmark                  everything: about 25 minutes on two cores
+    make benchmark ARGS=scale       or `eight`, or `twelve`
 
 It downloads two models, and installs DVC and Polygraphy under .tools/. The machine should be otherwise idle.
 """
 
 import compileall
+import itertools
 import json
 import os
 import shutil
@@ -19,42 +20,51 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import yaml
 
 HERE = Path(__file__).resolve().parent
 TOOLS = HERE.parent / ".tools/peers"
 BIN = Path(sys.executable).parent
-COMMANDS = {
-    "enginebuild": [BIN / "enginebuild", "make", "-j2", "--no-check"],
-    "make": ["make", "-j2"],
-    "dvc": [TOOLS / "bin/dvc", "repro"],
-}
-SHAPES = {
+CHECKED = [BIN / "enginebuild", "make", "-j2"]
+COMMANDS = {"enginebuild": [*CHECKED, "--no-check"], "make": ["make", "-j2"], "dvc": [TOOLS / "bin/dvc", "repro"]}
+EIGHT_SHAPES = {
     "resnet": ["images:[1,3,224,224]", "images:[8,3,224,224]", "images:[32,3,224,224]"],
     "minilm": ["ids:[1,1] mask:[1,1]", "ids:[8,128] mask:[8,128]", "ids:[32,512] mask:[32,512]"],
 }
-PEER = {"from nothing": "make", "nothing changed": "dvc", "checkpoints touched": "dvc", "a comment added": "make"}
-PEER["back to an earlier version"] = "dvc"
-COLD_TURNS = 5
+TEXT_SHAPES = [f"input_ids:{shape} attention_mask:{shape}" for shape in ("[1,1]", "[4,64]", "[8,128]")]
+PICTURE_SHAPES = [f"pixel_values:[{batch},3,224,224]" for batch in (1, 4, 8)]
+LONG_TURNS = 3
 TURNS = 11
 SCALE_TURNS = 51
 
 
-def rules():
-    """Each as its output, its inputs and its command."""
-    for name, corners in SHAPES.items():
-        fp32 = f"{name}.fp32.onnx"
-        fp16 = f"{name}.fp16.onnx"
-        yield fp32, ["models.py", f"{name}.pt"], f"{sys.executable} scripts.py export {name} {fp32}"
-        yield fp16, [fp32], f"{sys.executable} scripts.py fp16 {fp32} {fp16}"
-        shapes = " ".join(f"--trt-{c}-shapes {s}" for c, s in zip(("min", "opt", "max"), corners, strict=True))
-        for graph, sm in ((graph, sm) for graph in (fp32, fp16) for sm in ("8.6", "8.9")):
-            engine = graph.replace("onnx", f"sm{sm.replace('.', '')}.engine")
-            flags = f"--convert-to trt --strongly-typed --compute-capabilities {sm} {shapes}"
-            yield (
-                engine,
-                [graph],
-                f"{sys.executable} {TOOLS}/polygraphy/bin/polygraphy convert {graph} -o {engine} {flags}",
-            )
+def graph_rules(name, sources):
+    """Each rule as its output, its inputs and its command."""
+    fp32 = f"{name}.fp32.onnx"
+    fp16 = f"{name}.fp16.onnx"
+    yield fp32, sources, f"{sys.executable} scripts.py export {name} {fp32}"
+    yield fp16, [fp32], f"{sys.executable} {HERE}/eight/scripts.py fp16 {fp32} {fp16}"
+
+
+def engine_rule(graph, sm, corners):
+    engine = graph.replace("onnx", f"sm{sm.replace('.', '')}.engine")
+    shapes = " ".join(f"--trt-{c}-shapes {s}" for c, s in zip(("min", "opt", "max"), corners, strict=True))
+    flags = f"--convert-to trt --strongly-typed --compute-capabilities {sm} {shapes}"
+    return engine, [graph], f"{sys.executable} {TOOLS}/polygraphy/bin/polygraphy convert {graph} -o {engine} {flags}"
+
+
+def eight_rules(folder):
+    for name, corners in EIGHT_SHAPES.items():
+        yield from graph_rules(name, ["models.py", f"{name}.pt"])
+        for precision, sm in itertools.product(("fp32", "fp16"), ("8.6", "8.9")):
+            yield engine_rule(f"{name}.{precision}.onnx", sm, corners)
+
+
+def twelve_rules(folder):
+    for name, model in yaml.safe_load((folder / "engines.yaml").read_text())["models"].items():
+        yield from graph_rules(name, [f"models/{name}/config.json", f"models/{name}/model.safetensors"])
+        corners = PICTURE_SHAPES if "pixel_values" in model["inputs"] else TEXT_SHAPES
+        yield engine_rule(f"{name}.fp16.onnx", "8.9", corners)
 
 
 def run(command, folder):
@@ -78,11 +88,12 @@ def run(command, folder):
 
 def checkout(origin, name):
     folder = Path(shutil.copytree(origin, origin.with_name(name)))
+    rules = list({"eight": eight_rules, "twelve": twelve_rules}[origin.parent.name](folder))
     if name.startswith("make"):
-        lines = [f"{output}: {' '.join(inputs)}\n\t{command}" for output, inputs, command in rules()]
-        (folder / "Makefile").write_text("\n".join([f"all: {' '.join(rule[0] for rule in rules())}", *lines, ""]))
+        lines = [f"{output}: {' '.join(inputs)}\n\t{command}" for output, inputs, command in rules]
+        (folder / "Makefile").write_text("\n".join([f"all: {' '.join(rule[0] for rule in rules)}", *lines, ""]))
     elif name.startswith("dvc"):
-        stages = {o.replace(".", "-"): {"cmd": command, "deps": inputs, "outs": [o]} for o, inputs, command in rules()}
+        stages = {o.replace(".", "-"): {"cmd": command, "deps": inputs, "outs": [o]} for o, inputs, command in rules}
         (folder / "dvc.yaml").write_text(json.dumps({"stages": stages}))
         (folder / ".dvc").mkdir()
         (folder / ".dvc/config").write_text("[core]\nno_scm = true\nanalytics = false\ncheck_update = false\n")
@@ -108,11 +119,12 @@ def change_and_go_back(tool, folder):
 
 
 EDITS = {
-    "nothing changed": lambda tool, folder: None,
-    "checkpoints touched": touch,
-    "a comment added": comment,
-    "back to an earlier version": change_and_go_back,
+    "nothing changed": (lambda tool, folder: None, "dvc"),
+    "checkpoints touched": (touch, "dvc"),
+    "a comment added": (comment, "make"),
+    "back to an earlier version": (change_and_go_back, "dvc"),
 }
+"""Each with the peer that it is compared with."""
 
 
 def in_turns(edit, origin):
@@ -125,17 +137,41 @@ def in_turns(edit, origin):
     return times
 
 
-def peers(origin):
-    cold = {tool: [] for tool in COMMANDS}
-    for turn, tool in [(0, "dvc"), *((turn, tool) for turn in range(COLD_TURNS) for tool in ("make", "enginebuild"))]:
-        cold[tool].append(run(COMMANDS[tool], checkout(origin, f"{tool}{turn}")))
-    print("from nothing, each run:", {tool: [round(s, 1) for s in times] for tool, times in cold.items()})
-    cases = {"from nothing": cold} | {case: in_turns(edit, origin) for case, edit in EDITS.items()}
-    found = {tool: {case: statistics.median(times[tool]) for case, times in cases.items()} for tool in COMMANDS}
-    print("| seconds | enginebuild | `make -j2` | DVC | ratio |\n| --- | --- | --- | --- | --- |")
-    for case, peer in PEER.items():
-        ratio = found["enginebuild"][case] / found[peer][case]
-        print(f"| {case} | {' | '.join(f'{found[tool][case]:.3g}' for tool in COMMANDS)} | {ratio:.3f} x {peer} |")
+def print_row(case, times, peer):
+    """`times` has each tool's runs."""
+    medians = {tool: statistics.median(runs) for tool, runs in times.items()}
+    cells = " | ".join(f"{medians[tool]:.3g}" if tool in medians else "" for tool in COMMANDS)
+    each_run = {tool: [round(seconds, 1) for seconds in runs] for tool, runs in times.items() if max(runs) > 5}
+    ratio = medians["enginebuild"] / medians[peer]
+    print(f"| {case} | {cells} | {ratio:.3f} x {peer} |   {each_run or ''}", flush=True)
+
+
+def from_nothing(origin, commands):
+    """The seconds of each named command, in new checkouts. They take turns."""
+    times = {name: [] for name in commands}
+    for turn, name in itertools.product(range(LONG_TURNS), commands):
+        times[name].append(run(commands[name], checkout(origin, f"{name}{turn}")))
+    return times
+
+
+def new_weights(origin):
+    times = {"enginebuild": [], "make": []}
+    for turn, tool in itertools.product(range(LONG_TURNS), times):
+        folder = origin.with_name(f"{tool}0")
+        run([sys.executable, "scripts.py", "retrain", str(turn)], folder)
+        times[tool].append(run(COMMANDS[tool], folder))
+    return times
+
+
+def eight(origin):
+    dvc = [run(COMMANDS["dvc"], checkout(origin, "dvc0"))]
+    cold = from_nothing(origin, {"make": COMMANDS["make"], "enginebuild": COMMANDS["enginebuild"], "checked": CHECKED})
+    checked = cold.pop("checked")
+    print_row("eight engines from nothing, with checks", cold | {"enginebuild": checked, "dvc": dvc}, "make")
+    print_row("the same with `--no-check`", cold | {"dvc": dvc}, "make")
+    for case, (edit, peer) in EDITS.items():
+        print_row(case, in_turns(edit, origin), peer)
+    print_row("new weights", new_weights(origin), "make")
     sharing = [*COMMANDS["enginebuild"], "--remote", origin.with_name("remote")]
     run(sharing, origin.with_name("enginebuild1"))
     restored = statistics.median(run(sharing, checkout(origin, f"second{turn}")) for turn in range(3))
@@ -144,10 +180,15 @@ def peers(origin):
     )
 
 
+def twelve(origin):
+    times = from_nothing(origin, {"make": COMMANDS["make"], "enginebuild": CHECKED})
+    print_row("twelve small models from nothing, with checks", times, "make")
+
+
 def scale(origin):
     """Nothing to do, as the engines grow in number. Each small model has its own weights, and four engines."""
-    eight = origin.with_name("enginebuild0")
-    folder = eight if eight.exists() else checkout(origin, eight.name)
+    built = origin.with_name("enginebuild0")
+    folder = built if built.exists() else checkout(origin, built.name)
     commands = {8: COMMANDS["enginebuild"]}
     models = {}
     for index in range(250):
@@ -171,6 +212,14 @@ def scale(origin):
         print(f"| {count} | {seconds:.3f} | {seconds / medians[8]:.2f} |")
 
 
+PARTS = {
+    "eight": (eight, "eight", "checkpoints"),
+    "twelve": (twelve, "twelve", "models"),
+    "scale": (scale, "eight", "checkpoints"),
+}
+"""Each with its folder, and the command of that folder's scripts.py that makes its weights."""
+
+
 def main():
     if not (TOOLS / "polygraphy").exists():
         subprocess.run([sys.executable, "-m", "venv", TOOLS], check=True)
@@ -178,11 +227,15 @@ def main():
         subprocess.run([*pip, "dvc"], check=True)
         subprocess.run([*pip, "--no-deps", "--target", TOOLS / "polygraphy", "polygraphy"], check=True)
     compileall.compile_dir(HERE.parent / "enginebuild", quiet=1)  # as an install does
+    print("| seconds | enginebuild | `make -j2` | DVC | ratio |\n| --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as folder:
-        origin = Path(shutil.copytree(HERE / "eight", Path(folder, "origin")))
-        run([sys.executable, "scripts.py", "checkpoints"], origin)
-        for part in sys.argv[1:] or ["peers", "scale"]:
-            {"peers": peers, "scale": scale}[part](origin)
+        for part in sys.argv[1:] or PARTS:
+            measure, project, setup = PARTS[part]
+            origin = Path(folder, project, "origin")
+            if not origin.exists():
+                shutil.copytree(HERE / project, origin)
+                run([sys.executable, "scripts.py", setup], origin)
+            measure(origin)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The scripts behind Make's and DVC's rules, as people write them: `scripts.py export|fp16|checkpoints ...`."""
+"""The scripts behind Make's and DVC's rules, as people write them: `scripts.py export|fp16|checkpoints|retrain ...`."""
 
 import sys
 
@@ -42,6 +42,19 @@ def checkpoints():
         "minilm": AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"),
     }.items():
         torch.save({f"net.{key}": value.clone() for key, value in model.state_dict().items()}, f"{name}.pt")
+
+
+def retrain(seed):
+    """Move every weight of both checkpoints a little, as more training would."""
+    import torch
+
+    torch.manual_seed(int(seed))
+    for path in ("resnet.pt", "minilm.pt"):
+        weights = torch.load(path)
+        for value in weights.values():
+            if value.is_floating_point():
+                value *= 1 + torch.randn_like(value) / 1000
+        torch.save(weights, path)
 
 
 if __name__ == "__main__":

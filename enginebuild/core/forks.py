@@ -7,6 +7,7 @@ warm.py is the parent's side. Only Linux is supported, since /proc is what shows
                     └── worker     goes on from where the first worker was when it left the copy
 """
 
+import contextlib
 import os
 import random
 import signal
@@ -14,6 +15,7 @@ import socket
 import time
 import traceback
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import NoReturn
 
 BecomeWorker = Callable[[int, int], NoReturn]
@@ -21,6 +23,8 @@ BecomeWorker = Callable[[int, int], NoReturn]
 
 _OWN_THREADS = 2
 """A worker's main thread, and the one that listens for orders."""
+_HARMLESS_THREAD = "jemalloc_bg_thd"
+"""pyarrow's allocator has it, and does without it in a fork. transformers may import pyarrow, if it is installed."""
 _DESCRIPTORS_OF_A_REQUEST = 6
 
 
@@ -112,8 +116,10 @@ def _require_no_other_thread() -> None:
     Call this just after a fork. A library that can be forked, such as OpenBLAS, has stopped its threads by then.
     """
     for _ in range(20):
-        if len(os.listdir("/proc/self/task")) <= _OWN_THREADS:
-            return
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a thread has just ended
+            names = [(thread / "comm").read_text("latin-1").strip() for thread in Path("/proc/self/task").iterdir()]
+            if len(names) - names.count(_HARMLESS_THREAD) <= _OWN_THREADS:
+                return
         time.sleep(0.005)  # a thread stays listed for a moment after it is joined
     raise _Unsafe("threads")
 
