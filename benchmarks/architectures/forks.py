@@ -1,6 +1,6 @@
 """Start enginebuild's workers as forks of a process that has imported their libraries. For Linux.
 
-Importing torch and transformers takes longer than exporting a tiny model, and one model needs it three times. A fork
+Importing torch and transformers takes longer than exporting a tiny model, and each model has a build of its own. A fork
 runs the real `worker.main`, and serves the same orders. torch and TensorRT can't share a process, so each has a server.
 """
 
@@ -80,17 +80,19 @@ class _ForkedWorker(pool.Worker):
 
     sockets: Path
 
-    def __init__(self, python, root: Path, gpu: str | None, log: Path) -> None:
+    def __init__(self, python, root: Path, gpu: str | None, log: Path, start) -> None:
+        self._descriptors = contextlib.ExitStack()
         self._root = root
         self._log = log
         self._process = None
 
-    def serve(self, order, timeout, on_phase):
+    def serve(self, order, *args):
         if self._process is None:
-            lifeline, self._lifeline = os.pipe()
+            lifeline, our_lifeline = os.pipe()
+            self._descriptors.callback(os.close, our_lifeline)
             self._process = Fork("tensorrt" if "torch" in order["banned"] else "torch", self._root, self._log, lifeline)
             os.close(lifeline)
-        return super().serve(order, timeout, on_phase)
+        return super().serve(order, *args)
 
 
 class _Handler(socketserver.BaseRequestHandler):
