@@ -30,7 +30,7 @@ class Builds:
         self.ran = []
         self.before = {}
         """By a step's text, what to do when it runs."""
-        monkeypatch.setattr(Runner, "run", lambda runner, step, log, listener: self._fake_worker(step))
+        monkeypatch.setattr(Runner, "run", lambda runner, step, log, listener, reads: self._fake_worker(step))
 
     def run(self, *goals, force=False, **options):
         self.ran = []
