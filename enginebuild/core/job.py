@@ -38,3 +38,5 @@ class Job(Generic[Params_co]):
     """Name an installed module whose content, and not just its package's version, decides the result."""
     warmed: object = None
     """What the function of the step's warm-up returned, if it has one."""
+    retire: Callable[[], None] = lambda: None
+    """Have this process serve no other step, as it may be damaged."""

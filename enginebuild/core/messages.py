@@ -107,6 +107,8 @@ class Success(TypedDict):
     """common/contracts.py has the type for each kind of step."""
     observations: Witnesses
     warnings: list[str]
+    retire: bool
+    """Whether the step has asked that its process serve no other."""
 
 
 class Failure(TypedDict):

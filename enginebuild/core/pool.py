@@ -231,7 +231,7 @@ class Pool:
         reusable = False
         try:
             reply = worker.serve({**order, "copy_after": list(start.promised)}, timeout, on_phase, on_offer)
-            reusable = reply["kind"] == "success" and not order["isolated"]
+            reusable = reply["kind"] == "success" and not reply["retire"] and not order["isolated"]
             return reply
         finally:
             with self._mutex:

@@ -34,6 +34,7 @@ class Progress:
         self.warnings: list[str] = []
         self._tracer: Tracer | None = None
         self._warmed: object = None
+        self._must_retire = False
 
     def take_over(self, order: Order) -> bool:
         """Go on with an order that begins with the same warm-ups. False if its trace might then be wrong."""
@@ -73,6 +74,7 @@ class Progress:
             "facts": facts,
             "observations": tracer.observations(json.dumps(job.params, ensure_ascii=False)),
             "warnings": list(dict.fromkeys(self.warnings)),
+            "retire": self._must_retire,
         }
 
     def _job(self, params: Any, phase: Callable[[str], None]) -> Job[Any]:
@@ -87,11 +89,15 @@ class Progress:
             warn=self._warn,
             uses=self._made_tracer().imports.uses,
             warmed=self._warmed,
+            retire=self._retire,
         )
 
     def _warn(self, text: str) -> None:
         print(f"warning: {text}")
         self.warnings.append(text)
+
+    def _retire(self) -> None:
+        self._must_retire = True
 
     def _made_tracer(self) -> Tracer:
         """It is made late, as it takes sys.path for the interpreter's own, and importing torch may add to that."""
