@@ -7,21 +7,22 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, cast
 
+from enginebuild.common.filenames import KERNELS
 from enginebuild.common.tuples import NamedTuple
 from enginebuild.core.journal import entry_id
 from enginebuild.core.task import Recipe, Skip
 from enginebuild.errors import StepError
-from enginebuild.plan import building, kinds, remending, tolerances
+from enginebuild.plan import building, failed_runs, kinds, remending, tolerances
 from enginebuild.plan.graph import Checked, Inaccurate
 from enginebuild.plan.model import NO_CHECK
 from enginebuild.spec import sizes
+from enginebuild.store.result import Result
 
 if TYPE_CHECKING:
     from enginebuild.common import contracts
     from enginebuild.outputs.formats import Verification
     from enginebuild.plan.building import Built
     from enginebuild.plan.engine import EngineTasks
-    from enginebuild.store.result import Result
 
 NO_GPU = "no GPU here"
 _FOR_THE_MANIFEST = "for-the-manifest"
@@ -156,10 +157,17 @@ def _first_fit(engine: EngineTasks, built: Built) -> Recipe[tuple[Built, GpuRun 
             continue
         if built.candidate.is_rewritten:
             advice = f"It was wrong before its graph was written with other operators too. {advice}"
-        reference = built.graph.reference
-        samples = tolerances.sample_note(run.facts, reference.facts if reference else None)
-        lines = [f"the engine is wrong on {run.gpu}, so it is not published:", *misses, *samples, advice]
-        raise Inaccurate("\n".join(lines).rstrip(), run.facts, on_gpu=True)
+        raise _wrong(built, run, misses, advice)
+
+
+def _wrong(built: Built, run: GpuRun, misses: list[str], advice: str) -> StepError:
+    lines = [f"the engine is wrong on {run.gpu}, so it is not published:", *misses]
+    if run.facts.get("cases") == 0:
+        lines.append(f"{advice}This result is cached. If the machine was the cause, build with -B on that GPU.")
+        return StepError("\n".join(lines))
+    reference = built.graph.reference
+    lines += [*tolerances.sample_note(run.facts, reference.facts if reference else None), advice]
+    return Inaccurate("\n".join(lines).rstrip(), run.facts, on_gpu=True)
 
 
 def _unverified(engine: EngineTasks, built: Built, reason: str) -> StepError | Skip:
@@ -169,12 +177,29 @@ def _unverified(engine: EngineTasks, built: Built, reason: str) -> StepError | S
 
 
 def _run_or_recall(engine: EngineTasks, built: Built) -> Recipe[GpuRun | None]:
-    if not engine.builder.gpus:
-        return _earlier_run(engine, built)
-    if run := (yield from _run(engine, built)):
+    """Where the engine can't be run, or is not to be, no miss that is on record is excused."""
+    has_gpu = bool(engine.builder.gpus)
+    run = (yield from _run(engine, built)) if has_gpu else _earlier_run(engine, built)
+    if run and "skipped" not in run.facts:
         return run
-    earlier = _earlier_run(engine, built)  # `--no-check` excuses no miss that is on record
-    return earlier if earlier and tolerances.misses(engine.model, engine.precision, earlier.facts) else None
+    if has_gpu and (earlier := _earlier_run(engine, built)) and _has_missed(engine, earlier):
+        return earlier
+    return (yield from _failed_elsewhere(engine, built)) or run
+
+
+def _has_missed(engine: EngineTasks, run: GpuRun) -> bool:
+    return bool(tolerances.misses(engine.model, engine.precision, run.facts))
+
+
+def _failed_elsewhere(engine: EngineTasks, built: Built) -> Recipe[GpuRun | None]:
+    """A run in another output folder or on another machine, if it misses by the spec as it is now."""
+    found = yield from failed_runs.find(engine, built)
+    if found is None:
+        return None
+    verified = Result(found.files, found.facts["facts"])
+    facts = yield from _measured(engine, built, verified, f"{built.candidate.attempt}-elsewhere".lstrip("-"))
+    run = GpuRun(found.facts["gpu"], facts, found.files)
+    return run if _has_missed(engine, run) else None
 
 
 def _run(engine: EngineTasks, built: Built) -> Recipe[GpuRun | None]:
@@ -198,14 +223,25 @@ def _run(engine: EngineTasks, built: Built) -> Recipe[GpuRun | None]:
     result = yield from step.result_if_any()
     if result is None:
         return None
-    facts = result.facts.copy()
-    if params["keep_outputs"] and "skipped" not in facts:
-        compare_params = _compare_params(engine, built)
-        comparing = engine.model_tasks.step(kinds.COMPARE, compare_params, {"outputs": result}, (), user_code)
-        comparing.attempt = built.candidate.attempt
-        compared = yield from comparing.result()
-        facts = {**facts, **compared.facts}
-    return GpuRun(engine.builder.gpus[0].identity, facts, result.files)
+    facts = yield from _measured(engine, built, result, built.candidate.attempt)
+    run = GpuRun(engine.builder.gpus[0].identity, facts, result.files)
+    if _has_missed(engine, run):
+        yield from failed_runs.keep(engine, built, run.gpu, result)
+    return run
+
+
+def _measured(
+    engine: EngineTasks, built: Built, verified: Result[contracts.VerifyFacts], attempt: str
+) -> Recipe[contracts.VerifyFacts]:
+    """The facts of a verify step. If it left its outputs for the user's functions to measure, with their figures."""
+    user_code = engine.graph.user_code(built.graph.result)
+    has_outputs = bool(verified.files.keys() - {KERNELS})
+    if not any(user_code) or not has_outputs:
+        return verified.facts
+    step = engine.model_tasks.step(kinds.COMPARE, _compare_params(engine, built), {"outputs": verified}, (), user_code)
+    step.attempt = attempt
+    compared = yield from step.result()
+    return {**verified.facts, **compared.facts}
 
 
 def _compare_params(engine: EngineTasks, built: Built) -> contracts.CompareParams:
@@ -265,4 +301,5 @@ def _earlier_miss_by_user_code(engine: EngineTasks, built: Built, run: GpuRun) -
     if not engine.history.has_same_inputs(entry, engine.model_tasks.machine.python(engine.model.python)):
         return None
     facts = cast("contracts.VerifyFacts", {**run.facts, **entry["result"]["facts"]})
-    return run._replace(facts=facts) if tolerances.misses(engine.model, engine.precision, facts) else None
+    run = run._replace(facts=facts)
+    return run if _has_missed(engine, run) else None

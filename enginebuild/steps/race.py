@@ -47,7 +47,7 @@ def run(job: Job[RaceParams]) -> RaceFacts:
 @contextmanager
 def _started(job: Job[RaceParams], name: str, contestant: Contestant, context: Context) -> Iterator[_Started]:
     own_job: Job[Contestant] = Job(contestant, {"engine": job.inputs[name]}, job.out, job.scratch)
-    own_job = replace(own_job, context={**job.context, **context}, phase=job.phase, warn=job.warn)
+    own_job = replace(own_job, context={**job.context, **context}, phase=job.phase, warn=job.warn, retire=job.retire)
     with start(own_job) as harness, harness.execution_context(default_speedups(contestant["found"])) as started:
         yield _Started(harness, started)
 

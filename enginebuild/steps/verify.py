@@ -3,10 +3,13 @@
 The figures are those of plain launches, and for RTX of its general kernels. The faster ways to run an engine are then
 held against those figures: see trt/speedups.py. `load_engine` uses only those that pass, so a fault there is a warning.
 
+An engine that does not load or run is a result too, with a problem among its facts, so that it is remembered.
+
 Beside `engine`, the job may have two inputs from reference steps: `reference`, with the cases that the graph was
 checked on, and `corners`, with a case at the min, opt and max of every profile.
 """
 
+import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -25,7 +28,7 @@ from enginebuild.common.filenames import KERNELS
 from enginebuild.core.job import Job
 from enginebuild.errors import StepError
 from enginebuild.trt import speedups
-from enginebuild.trt.harness import Harness, WrongGpu, default_speedups, start
+from enginebuild.trt.harness import EngineFault, Harness, WrongGpu, default_speedups, start
 from enginebuild.trt.runtime.context import ExecutionContext
 
 _TIMING_SECONDS = 0.1
@@ -40,9 +43,24 @@ def run(job: Job[VerifyParams]) -> VerifyFacts:
             facts = _verify(job, harness)
     except WrongGpu as reason:
         return {"skipped": str(reason)}
+    except StepError as error:
+        fault = _engine_fault(error)
+        if fault is None:
+            raise
+        traceback.print_exc()
+        for path in job.out.iterdir():
+            path.unlink()
+        return {"errors": {}, "worst": {}, "problems": [str(fault)], "cases": 0, "latency": {}}
     if harness.runtime_cache:
         (job.out / KERNELS).write_bytes(harness.runtime_cache)
     return facts
+
+
+def _engine_fault(error: BaseException | None) -> EngineFault | None:
+    """The EngineFault that `error` is, or that came before it. Closing an engine that has crashed may fail too."""
+    while error is not None and not isinstance(error, EngineFault):
+        error = error.__context__
+    return error
 
 
 def _verify(job: Job[VerifyParams], harness: Harness) -> VerifyFacts:
@@ -129,7 +147,7 @@ def _run_cases(
         if runs:
             continue
         if must_fit:
-            raise StepError(f"the engine has no profile for {case.label}, although the spec does")
+            raise EngineFault(f"the engine has no profile for {case.label}, although the spec does")
         print(f"{case.label} fits no profile, so it was not run")
         rows_not_run += case.rows
     if rows_not_run:
@@ -158,10 +176,10 @@ def _run_case(
 
 
 def _check_for_nan(harness: Harness, context: ExecutionContext) -> None:
-    """Run seeded inputs at the min, opt and max of every profile, and raise StepError if an output has NaN."""
+    """Run seeded inputs at the min, opt and max of every profile, and raise EngineFault if an output has NaN."""
     corners = [sizes for profile in harness.profiles for sizes in shapes.corners(profile)]
     for sizes in corners:
         for label, outputs in harness.run(context, inputs.label(sizes), harness.seeded_inputs(sizes)):
             for name, output in outputs.items():
                 if np.isnan(output).any():
-                    raise StepError(f"the engine's output {name!r} has NaN at {label}, on seeded inputs")
+                    raise EngineFault(f"the engine's output {name!r} has NaN at {label}, on seeded inputs")

@@ -21,14 +21,19 @@ from enginebuild.errors import Error, StepError
 from enginebuild.store import files
 from enginebuild.store.timing import TimingStore
 from enginebuild.trt import latency
+from enginebuild.trt.runtime import gpu_faults
 from enginebuild.trt.runtime.context import PLAIN, ExecutionContext, Speedups
 from enginebuild.trt.runtime.deserialised import DeserialisedEngine
-from enginebuild.trt.runtime.errors import GpuFault, InputError, LoadError, NotAnEngine, StartError
+from enginebuild.trt.runtime.errors import GpuFault, InputError, LoadError, NoRuntime, NotAnEngine, StartError
 from enginebuild.trt.runtime.library import echo, load
 
 
 class WrongGpu(Exception):
     """The engine will not load or start on this GPU, and was never meant to."""
+
+
+class EngineFault(StepError):
+    """The engine does not load, start or run on a GPU that it is meant for, and the machine is not the cause."""
 
 
 class Harness:
@@ -59,7 +64,7 @@ class Harness:
     def execution_context(self, speedups: Speedups = PLAIN) -> Iterator[ExecutionContext]:
         """Start the engine. The general kernels that RTX compiles meanwhile are kept in `runtime_cache`."""
         self.job.phase("starting the engine")
-        with _detecting_wrong_gpu(self.job):
+        with _finding_the_cause(self.job):
             context = ExecutionContext(self.engine, self.runtime_cache, speedups)
         with closing(context):
             if self.runtime_cache and not context.cache_accepted:
@@ -86,7 +91,8 @@ class Harness:
             try:
                 outputs = context.run_arrays(values, profile)
             except StepError as error:
-                raise StepError(f"the engine failed at {where}: {error}") from None
+                raise_if_in_doubt(self.job, error)
+                raise EngineFault(f"the engine failed at {where}: {_message(self.job, error)}") from None
             yield where, outputs
 
     def seeded_inputs(self, sizes: dict[str, int], seed: int = 0) -> Arrays:
@@ -140,7 +146,7 @@ class Harness:
     def engine_inputs(self, arrays: Arrays) -> list[Any]:
         """`arrays` in the engine's order and types: `convert.io` or TensorRT may have changed the types."""
         if missing := [tensor.name for tensor in self.engine.inputs if tensor.name not in arrays]:
-            raise StepError(f"the engine takes {', '.join(missing)}, which the source model does not")
+            raise EngineFault(f"the engine takes {', '.join(missing)}, which the source model does not")
         return [arrays[tensor.name].astype(cases.dtype(tensor.dtype), copy=False) for tensor in self.engine.inputs]
 
     @property
@@ -166,10 +172,10 @@ def default_speedups(found: SpeedupFindings) -> Speedups:
 
 @contextmanager
 def start(job: Job[RunParams]) -> Iterator[Harness]:
-    """Load the job's engine. Raises WrongGpu if that fails for a reason that is no fault of the engine."""
+    """Load the job's engine. Raises WrongGpu or EngineFault if that fails, unless the machine may be the cause."""
     with load(job.params["builder"]).listen(echo):
         job.phase("loading the engine")
-        with _detecting_wrong_gpu(job):
+        with _finding_the_cause(job):
             engine = DeserialisedEngine(
                 job.inputs["engine"] / ENGINE,
                 plugins=job.params["plugins"],
@@ -182,25 +188,31 @@ def start(job: Job[RunParams]) -> Iterator[Harness]:
             harness.save_runtime_cache()
 
 
-@contextmanager
-def _detecting_wrong_gpu(job: Job[RunParams]) -> Iterator[None]:
-    """Turn a LoadError into WrongGpu if RTX does not list this GPU, or if the engine is for another GPU.
+def raise_if_in_doubt(job: Job[RunParams], error: Exception) -> None:
+    """Call this before an error is taken for a fact about the engine, which is cached."""
+    job.retire()  # after a kernel has crashed, each call of CUDA in this process fails
+    faults.raise_if_machine_fault(error)
+    message = _message(job, error)
+    if isinstance(error, GpuFault) or gpu_faults.may_be_of_machine([message]):
+        raise Error(message) from None  # not a StepError, which a step may take for a fault of the engine
 
-    WrongGpu ends up in the cache, so a fault of the machine never becomes one.
+
+@contextmanager
+def _finding_the_cause(job: Job[RunParams]) -> Iterator[None]:
+    """Turn a LoadError into WrongGpu or EngineFault. Both end up in the cache, so a fault of the machine is neither.
+
+    It is WrongGpu if RTX does not list this GPU, or if the engine is for another GPU.
     """
     try:
         yield
-    except NotAnEngine:  # no GPU would load it
-        raise
+    except NotAnEngine as error:  # no GPU would load it
+        raise EngineFault(_message(job, error)) from None
     except LoadError as error:
-        faults.raise_if_machine_fault(error)
+        message = _message(job, error)
+        print(message)
+        raise_if_in_doubt(job, error)
         library = load(job.params["builder"])
         gpu = job.context.get("gpu")
-        # The path is a temporary one, which would mean nothing to the user.
-        message = str(error).replace(str(job.inputs["engine"] / ENGINE), "the engine")
-        print(message)
-        if isinstance(error, GpuFault):  # not a StepError, which a step may take for a fault of the engine
-            raise Error(message) from None
         if library.name == RTX and gpu and gpu["sm"] not in library.capabilities:
             if isinstance(error, StartError):  # other engines do start on such a GPU, so this one may be at fault
                 job.warn(message)
@@ -209,4 +221,11 @@ def _detecting_wrong_gpu(job: Job[RunParams]) -> Iterator[None]:
         if job.params["foreign"]:
             gpu_name = gpu["name"] if gpu else "GPU"
             raise WrongGpu(f"it does not load on the {gpu_name}, which is not its target") from None
-        raise LoadError(message) from None
+        if isinstance(error, NoRuntime):
+            raise Error(message) from None
+        raise EngineFault(message) from None
+
+
+def _message(job: Job[RunParams], error: Exception) -> str:
+    """The engine's path is a temporary one, which would mean nothing to the user."""
+    return str(error).replace(str(job.inputs["engine"] / ENGINE), "the engine")

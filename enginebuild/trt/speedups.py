@@ -10,10 +10,9 @@ import numpy as np
 from enginebuild.accuracy import cases
 from enginebuild.accuracy.cases import Arrays, Case
 from enginebuild.accuracy.measure import Measurements
-from enginebuild.common import faults
 from enginebuild.common.contracts import SpeedupFindings
 from enginebuild.errors import StepError
-from enginebuild.trt.harness import Harness
+from enginebuild.trt.harness import Harness, raise_if_in_doubt
 from enginebuild.trt.runtime.context import ExecutionContext, Speedups
 from enginebuild.trt.runtime.replay import CALLS_BEFORE_CAPTURE
 
@@ -39,7 +38,7 @@ def check_specialised(
             for case, outputs in run_corners(context):
                 measured.add(case, outputs)
     except StepError as failure:
-        faults.raise_if_machine_fault(failure)
+        raise_if_in_doubt(harness.job, failure)
         measured.add_problem(str(failure))
     if fault := _excess(measured, plain, *_WRONG):
         harness.job.warn(
@@ -64,7 +63,7 @@ def check_replay(harness: Harness, context: ExecutionContext, plain: Measurement
             harness.job.phase("capturing a CUDA graph")
             _replay_at(harness, context, harness.seeded_inputs(sizes, seed=_OTHER_SEED), measured)
     except StepError as failure:
-        faults.raise_if_machine_fault(failure)
+        raise_if_in_doubt(harness.job, failure)
         measured.add_problem(str(failure))
     if fault := _excess(measured, plain, *_WRONG):
         harness.job.warn(f"the engine is wrong as a CUDA graph: {fault}. load_engine launches it plainly")

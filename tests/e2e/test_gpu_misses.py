@@ -99,8 +99,7 @@ def test_the_engine_gets_a_graph_of_its_own_and_keeps_it_everywhere(project, tmp
     project.run("lock", "--check")
 
     shutil.rmtree(tmp_path / "remote/v1/records")  # so that only the lock file says which engine is which
-    other = project.clone(tmp_path / "other", tmp_path / "other-cache")
-    other.env["PYTHONPATH"] = project.env["PYTHONPATH"]
+    other = other_checkout(project, tmp_path)
     for flags in (["--no-check"], ["--from", "onnx"]):
         assert "make --locked" in other.make(*flags, *remote, code=1).error
         assert not (other / "build" / ENGINE).exists()
@@ -141,11 +140,31 @@ def test_a_miss_by_the_users_own_measure_counts_without_a_gpu(project, tmp_path,
     assert "the engine is wrong" in run.error
     assert project.make(code=1).error == run.error
     assert project.make("--no-check", env={"ENGINEBUILD_CACHE_DIR": str(tmp_path / "other")}, code=1).error == run.error
+    shutil.rmtree(project / "build")
+    assert project.make(code=1).error == run.error
     assert not (project / "build/m/m.fp32.ada.engine").exists()
 
     project.write("checks.py", measure.format(0))  # what the old measure found says nothing of the new one
     project.make()
     assert not project.manifest["m/m.fp32.ada.engine"]["verified"]
+
+
+def other_checkout(project, folder):
+    other = project.clone(folder / "other", folder / "other-cache")
+    other.env["PYTHONPATH"] = project.env["PYTHONPATH"]
+    return other
+
+
+def test_a_miss_counts_for_a_teammate_without_a_gpu_until_the_bound_is_relaxed(project, tmp_path):
+    remote = ("--remote", tmp_path / "remote")
+    set_up(project, precisions=["fp32"])
+    error = project.make(*remote, env=gpu(0.5), code=1).error
+    other = other_checkout(project, tmp_path)
+    assert other.make(*remote, code=1).error == error
+    assert not (other / "build/m/m.fp32.ada.engine").exists()
+    set_up(other, precisions=["fp32"], tolerance=0.6)
+    other.make(*remote)
+    assert not other.manifest["m/m.fp32.ada.engine"]["verified"]
 
 
 def test_from_onnx_says_what_to_do_instead(project):

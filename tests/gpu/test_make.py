@@ -15,6 +15,7 @@ from enginebuild.trt.runtime.loader import load_engine
 from tests.precision.bench import rand
 from tests.precision.test_mend import fragile
 from tests.trt import fake
+from tests.trt.fake import rtx
 from tests.trt.graphs import LINEAR, model
 
 ENGINE = "m/m.fp32.default.engine"
@@ -65,6 +66,25 @@ def test_a_wrong_engine_is_not_published(project, machine):
     assert run.having("failed") == {VERIFY}
     assert "over the tolerance" in run.error
     assert not (project / "build" / ENGINE).exists()
+
+
+@pytest.mark.parametrize("machine", ["faked"], indirect=True)
+def test_an_engine_that_will_not_load_is_never_published_but_a_broken_gpu_is_no_verdict(project, machine, tmp_path):
+    rtx.site(machine.parent)
+    project.spec({"m": MODEL}, targets={"default": {"builder": "tensorrt-rtx"}}, remote=str(tmp_path / "remote"))
+    no_gpu = {"CUDA_VISIBLE_DEVICES": ""}
+    assert "out of order" in project.make(env={"FAKE_ERROR": "load: uncorrectable ECC error"}, code=1).error
+    project.make(env=no_gpu)
+    assert not project.manifest[ENGINE]["verified"]
+
+    error = project.make(env={"FAKE_ERROR": "load: Serialization assertion failed"}, code=1).error
+    assert "the engine will not load" in error
+    teammate = project.clone(tmp_path / "other", tmp_path / "other-cache")
+    teammate.env["PYTHONPATH"] = project.env["PYTHONPATH"]
+    for checkout, flags, env in (project, [], no_gpu), (project, ["--no-check"], {}), (teammate, [], no_gpu):
+        assert checkout.make(*flags, env=env, code=1).error == error
+    assert not project.manifest[ENGINE]["up_to_date"]
+    assert not (teammate / "build" / ENGINE).exists()
 
 
 def test_an_engine_that_misses_is_mended_and_built_again(project, machine):

@@ -1,5 +1,6 @@
 """The verify, compare and bench steps."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -94,21 +95,18 @@ def test_only_a_sample_may_fit_no_profile(build):
     built = build(LINEAR)
     outside = built.reference({"batch": 9}, real=True)
     assert built.verify(corners=built.corners(), reference=outside)[0]["problems"] == []
-    with pytest.raises(StepError, match="no profile for batch=9"):
-        built.verify(corners=outside)
+    assert "no profile for batch=9" in built.verify(corners=outside)[0]["problems"][0]
 
 
 def test_without_references_an_engine_is_unchecked_but_must_give_numbers(build):
     assert "source model can't be run" in build(LINEAR).verify()[0]["unchecked"]
-    with pytest.raises(StepError, match="'y' has NaN at batch="):
-        build(LINEAR.replace("Relu", "Sqrt")).verify()
+    assert "'y' has NaN at batch=" in build(LINEAR.replace("Relu", "Sqrt")).verify()[0]["problems"][0]
 
 
 def test_an_engine_that_will_not_load_fails_unless_the_gpu_is_foreign(faked, monkeypatch):
     built = faked(LINEAR)
     monkeypatch.setenv("FAKE_GPUS", "H100")
-    with pytest.raises(StepError, match=r"the engine will not load: .* this is the NVIDIA H100"):
-        built.verify()
+    assert re.match(r"the engine will not load: .* this is the NVIDIA H100", built.verify()[0]["problems"][0])
     assert "not its target" in built.verify({"foreign": True})[0]["skipped"]
 
 
@@ -122,7 +120,10 @@ def test_an_engine_that_will_not_start_on_an_unlisted_gpu_is_not_blamed_on_that_
     with installed.listen() as log:
         try:
             built = real(text)
-            reason = built.verify()[0].get("skipped")
+            facts, _ = built.verify()
+            if facts.get("problems"):
+                raise StepError(facts["problems"][0])
+            reason = facts.get("skipped")
         except Error as error:
             assert "does not support" not in str(error)
             if log.errors:
@@ -143,8 +144,7 @@ def test_an_engine_that_will_not_start_on_an_unlisted_gpu_is_not_blamed_on_that_
 def test_a_damaged_engine_is_never_blamed_on_the_gpu(build):
     built = build(LINEAR)
     built.path.write_bytes(b"not an engine, whichever GPU this is")
-    with pytest.raises(StepError, match="not a TensorRT engine"):
-        built.verify({"foreign": True})
+    assert "not a TensorRT engine" in built.verify({"foreign": True})[0]["problems"][0]
 
 
 def test_the_users_measure_runs_in_a_step_of_its_own(build, tmp_path):

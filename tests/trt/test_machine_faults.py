@@ -53,6 +53,19 @@ def test_on_an_unlisted_gpu_only_a_fault_of_the_engine_is_skipped(faked, unliste
         built.verify()
 
 
+@pytest.mark.parametrize("stage", ["load", "start", "run"])
+def test_only_a_failure_that_the_machine_cannot_have_caused_is_a_result(faked, monkeypatch, stage):
+    built = faked(LINEAR)
+    for words in ("Internal Error (assertion failed)", "CUDA_ERROR_ILLEGAL_ADDRESS"):
+        monkeypatch.setenv("FAKE_ERROR", f"{stage}: {words}")
+        assert words in built.verify()[0]["problems"][0]
+    for words in (*FAULTS, "CUDA_ERROR_UNKNOWN", "CUDA_ERROR_LAUNCH_TIMEOUT", "unspecified launch failure"):
+        monkeypatch.setenv("FAKE_ERROR", f"{stage}: {words}")
+        with pytest.raises(Error) as caught:
+            built.verify()
+        assert not isinstance(caught.value, StepError)
+
+
 def test_a_full_gpu_is_not_blamed_on_the_specialised_kernels(faked, monkeypatch):
     def fill_the_gpu(harness):
         monkeypatch.setenv("FAKE_ERROR", f"start: {FULL}")

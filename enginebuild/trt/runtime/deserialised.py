@@ -10,7 +10,7 @@ from enginebuild.common.builders import RTX
 from enginebuild.errors import Unavailable
 from enginebuild.trt.runtime import gpu_faults, header
 from enginebuild.trt.runtime.cuda import Device
-from enginebuild.trt.runtime.errors import GpuFault, InputError, LoadError
+from enginebuild.trt.runtime.errors import GpuFault, InputError, LoadError, NoRuntime
 from enginebuild.trt.runtime.library import Log, dtype_name, load
 
 Shape = tuple[int, ...]
@@ -145,7 +145,7 @@ class DeserialisedEngine:
                 runtime = self.library.trt.Runtime(self.library.logger)
             except TypeError:  # what pybind11 raises for a null pointer
                 self._check_machine(log)
-                raise LoadError(f"{self.library} can't start on the {self.device}{log.quoted()}") from None
+                raise NoRuntime(f"{self.library} can't start on the {self.device}{log.quoted()}") from None
             self._trt_runtime = runtime  # it must outlive the engine
             runtime.engine_host_code_allowed = host_code
             with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

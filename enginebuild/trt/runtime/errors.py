@@ -11,6 +11,10 @@ class NotAnEngine(LoadError):
     """This file can't be loaded as an engine anywhere."""
 
 
+class NoRuntime(LoadError):
+    """TensorRT itself does not start here. Nothing is known of the engine."""
+
+
 class StartError(LoadError):
     """The engine loads here, but its kernels can't be made ready."""
 

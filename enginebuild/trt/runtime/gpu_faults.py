@@ -28,6 +28,13 @@ _DRIVER_FAULTS = {
 }
 """Patterns of TensorRT's errors, each with what is wrong and what to do."""
 
+_FAULTS_OF_KERNELS = "ILLEGAL_ADDRESS|ILLEGAL_INSTRUCTION|MISALIGNED_ADDRESS|INVALID_ADDRESS_SPACE|INVALID_PC|ASSERT"
+_UNCLEAR = (
+    rf"CUDA_ERROR_(?!{_FAULTS_OF_KERNELS}|STREAM_CAPTURE)|unknown error|launch failure|launch timed out|GPU is lost"
+    rf"|{_cuda_error(702, 719)}"
+)
+"""What a lost GPU or a display's watchdog causes, and a wrong kernel may cause too."""
+
 
 def lacks_memory(errors: Iterable[str]) -> bool:
     return _mentions(errors, _LACK_OF_MEMORY)
@@ -43,6 +50,11 @@ def of_machine(errors: list[str]) -> str | None:
     if lacks_memory(errors):
         return "there is too little free memory: stop what else uses the GPU, and try again"
     return of_driver(errors)
+
+
+def may_be_of_machine(errors: list[str]) -> bool:
+    """Whether these errors leave it open that the machine is at fault, or show that it is."""
+    return bool(of_machine(errors)) or _mentions(errors, _UNCLEAR)
 
 
 def _mentions(errors: Iterable[str], pattern: str) -> bool:

@@ -69,6 +69,8 @@ class Runtime(classic.Runtime):
 
     def deserialize_cuda_engine(self, data):
         engine = super().deserialize_cuda_engine(bytes(data)[len(_HEADER) :])
+        if engine is None:
+            return None
         start = engine.create_execution_context
         engine.create_execution_context = lambda config: start(None)
         engine.create_runtime_config = lambda: SimpleNamespace(

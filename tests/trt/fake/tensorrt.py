@@ -2,7 +2,7 @@
 
 It has only what enginebuild uses, under the real names, and records each use in `calls`. It treats
 mismatches as NVIDIA documents. FAKE_FAULT makes engines wrong: `off`, `nan`, `second-profile` or `replay`.
-FAKE_ERROR makes a call fail with TensorRT's words: `STAGE: WORDS`, for parse, build, load, start, select or
+FAKE_ERROR makes a call fail with TensorRT's words: `STAGE: WORDS`, for parse, build, load, start, select, run or
 capture.
 A test may set `__version__` before the first import by enginebuild, to get the faults of that version's bindings.
 """
@@ -410,7 +410,7 @@ class IExecutionContext(_Recorded):
 
     def execute_async_v3(self, stream):
         if stream not in cuda.captures:
-            return self._execute(stream)
+            return not _fails("run") and self._execute(stream)
         if _fails("capture"):
             return False
         if self._fault != "replay":
