@@ -36,14 +36,15 @@ class Runner:
         self._store = store
         self._unlisted = list(unlisted)
         self.pool = Pool(root)
-        self._shared_gpus: dict[tuple[str, ...], gpu_locks.SharedGpu] = {}
+        self._gpus = gpu_locks.Gpus(store.scratch, self.pool.retire_idle)
 
     def run(self, step: Step[object], log: Path, listener: StepListener, reads: Mapping[str, str] | None = None) -> Ran:
         """`reads` has the value of each declared input. Without it, no warm-up that reads one is shared."""
         log.parent.mkdir(parents=True, exist_ok=True)
         with self._store.scratch() as folder:
             order = self._order(step, folder, log)
-            with self._gpu(step, listener) as gpu:
+            with self._gpus.hold(step, self.waiting(listener, "a GPU")) as (gpu, sharing):
+                order["context"].update(sharing)
                 started = time.monotonic()
                 reply = self.pool.run(order, step.python, gpu, _timeout(step), listener.phase, reads or {})
             if reply["kind"] == "failure":
@@ -91,15 +92,6 @@ class Runner:
             "places": {"declared": declared, "ignored": [str(self._store.folder)], "unlisted": self._unlisted},
             "copy_after": [],
         }
-
-    def _gpu(self, step: Step[object], listener: StepListener) -> contextlib.AbstractContextManager[str | None]:
-        """Hold one of the step's GPUs, if it needs one, and give its UUID."""
-        if not step.gpus:
-            return contextlib.nullcontext()
-        waiting = self.waiting(listener, "a GPU")
-        if step.shares_gpu:
-            return self._shared_gpus.setdefault(step.gpus, gpu_locks.SharedGpu(step.gpus)).hold(waiting)
-        return gpu_locks.alone(step.gpus, waiting)
 
 
 def run_once(step: Step[Facts], root: Path, store: Store, log: Path) -> Result[Facts]:
