@@ -46,6 +46,10 @@ class Context(TypedDict, total=False):
     """The GPU that a step of TensorRT's runs on."""
     use_gpu: bool
     """Whether a reference step may run the source model on a GPU."""
+    shares_gpu: bool
+    """Whether other steps may be on the step's GPU. If the step then fails, it is run again alone."""
+    gpu_turns: str
+    """For a step that shares a GPU and times on it, the folder for `gpu_locks.beside_others`."""
     cache: str
     """The cache folder, where timing data is kept."""
     url: str
@@ -426,7 +430,7 @@ class VerifyParams(RunParams):
     separate_rows: NotRequired[bool]
     """As the reference step found."""
     untimed: NotRequired[bool]
-    """Whether to leave the timing to a later step, so that the GPU can be shared."""
+    """Whether to leave the timing to a later step, as most of `best`'s variants are only raced."""
 
 
 class SpeedupFindings(TypedDict, total=False):

@@ -10,7 +10,6 @@ Item = TypeVar("Item")
 Returned = TypeVar("Returned")
 
 _MAX_ON_CLUSTER = 256
-_MAX_ON_ONE_GPU = 6
 
 
 class Queued(Generic[Item]):
@@ -23,14 +22,14 @@ class Queued(Generic[Item]):
         gpus: tuple[str, ...],
         alone: bool,
         on_cluster: bool,
-        shares_gpu: bool = False,
+        most_on_gpu: int = 1,
     ) -> None:
         self.item = item
         self.priority = priority
         self.gpus = gpus
         """It needs one of these."""
-        self.shares_gpu = shares_gpu
-        """All running items that share a GPU are on the same one."""
+        self.most_on_gpu = most_on_gpu
+        """With more than 1, it shares its GPU. All running items that do so are on the same one."""
         self.alone = alone
         """Nothing else may run on this machine beside it."""
         self.on_cluster = on_cluster
@@ -83,8 +82,8 @@ class RunQueue(Generic[Item, Returned]):
 
 def _has_a_gpu(queued: Queued[Item], running: list[Queued[Item]]) -> bool:
     rivals = [other for other in running if other.gpus == queued.gpus]
-    sharing = sum(other.shares_gpu for other in rivals)
-    if queued.shares_gpu and sharing:
-        return sharing < _MAX_ON_ONE_GPU
+    sharing = sum(other.most_on_gpu > 1 for other in rivals)
+    if queued.most_on_gpu > 1 and sharing:
+        return sharing < queued.most_on_gpu
     in_use = len(rivals) - sharing + min(sharing, 1)
     return in_use < len(queued.gpus)

@@ -244,7 +244,7 @@ class Scheduler:
     def _enqueue(self, running: _Running, alone: bool = False) -> None:
         step = running.keyed.step
         self._queue.add(
-            Queued(running, self._priority(running.task), step.gpus, alone, bool(step.python.node), step.shares_gpu)
+            Queued(running, self._priority(running.task), step.gpus, alone, bool(step.python.node), step.most_on_gpu)
         )
 
     def _start(self, queued: Queued[_Running]) -> Callable[[], Obtained]:
@@ -265,12 +265,17 @@ class Scheduler:
         report.seconds += time.time() - report.started
         self.journal.note_ended(report.name.id)
         self.listener.stopped(report)
+        step = running.keyed.step
+        if step.shares_gpu and isinstance(ending, StepError) and not isinstance(ending, Edited) and not step.is_late():
+            step.most_on_gpu = 1  # the others may have taken the GPU's memory, whatever the error says
+            self._enqueue(running)
+            return
         if isinstance(ending, Crash):
             if not running.has_crashed:
                 self._retry_after_crash(running, ending)
                 return
             more_memory = "It had no other step beside it, so it needs more memory."
-            advice = more_memory if ending.memory else running.keyed.step.crash_advice
+            advice = more_memory if ending.memory else step.crash_advice
             ending = (MachineFailure if ending.memory else StepError)(f"{ending}\n{advice}".rstrip())
         others = self._waiting_for.pop(running.keyed.key)
         if isinstance(ending, Obtained):
@@ -285,7 +290,7 @@ class Scheduler:
             self._lost_a_blob = True
         elif isinstance(ending, Error | OSError):
             # A step may have failed only because of its deadline, which the others need not have.
-            had_deadline = running.keyed.step.deadline is not None
+            had_deadline = step.deadline is not None
             for each in (running,) if had_deadline else (running, *others):
                 if answer := self._fail_step(each, ending):
                     self._resume(each, answer)

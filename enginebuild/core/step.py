@@ -6,6 +6,7 @@ enginebuild, so that a new checkout or an upgrade builds nothing.
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
@@ -86,8 +87,10 @@ class Step(Generic[Facts_co]):
     """Whether it runs the user's code, and so needs a process that serves nothing else."""
     gpus: tuple[str, ...] = ()
     """The UUIDs of interchangeable GPUs. It needs one of them, to itself unless `shares_gpu`."""
-    shares_gpu: bool = False
-    """Whether it times nothing, so that other such steps may be on its GPU at the same time."""
+    most_on_gpu: int = 1
+    """How many steps that share a GPU may be on it, this one included. If it fails beside others, it runs alone."""
+    times_alone: bool = False
+    """Whether its worker takes a shared GPU for itself in order to time: see gpu_locks.py."""
     timeout: float | None = None
     deadline: float | None = None
     """By `time.monotonic`, when it is stopped, or not started."""
@@ -139,9 +142,16 @@ class Step(Generic[Facts_co]):
         """The files and variables that it is declared to read, as observations (see discovery/observe.py)."""
 
     @property
+    def shares_gpu(self) -> bool:
+        return self.most_on_gpu > 1
+
+    @property
     def declared_files(self) -> list[str]:
         """The data files among `reads`, as paths from the spec's folder."""
         return [read.removeprefix("file:") for read in self.reads if read.startswith("file:")]
+
+    def is_late(self) -> bool:
+        return self.deadline is not None and time.monotonic() >= self.deadline
 
     def record(self, observe: Callable[[str], str]) -> KeyRecord:
         return {

@@ -33,6 +33,9 @@ if TYPE_CHECKING:
     from enginebuild.plan.verifying import Verified
     from enginebuild.store.result import Result
 
+_GIB_PER_STEP = 2
+"""Of a shared GPU's memory: a context of CUDA's, and a modest engine. A step that does not fit runs again alone."""
+
 
 class EarlierChoices(NamedTuple):
     """The variant that the lock file has for an engine of `best`, and the one that the manifest has."""
@@ -42,7 +45,7 @@ class EarlierChoices(NamedTuple):
 
 
 class OfVariant(NamedTuple):
-    """What sets the engine of one of `best`'s variants apart. It is verified beside others, and timed afterwards."""
+    """What sets the engine of one of `best`'s variants apart. It is verified without being timed."""
 
     name: str
     label: str
@@ -134,6 +137,16 @@ class EngineTasks:
     def resolved(self) -> EngineTasks:
         """The tasks that the engine was built by, once `task` is done. They are others only for `best`."""
         return self
+
+    @property
+    def most_on_gpu(self) -> int:
+        """For a step of its that may share a GPU."""
+        if self.builder.python.node:  # Ray gives each step a GPU of its own
+            return 1
+        options = self.settings.options
+        if options.get("weight_streaming") or "WEIGHT_STREAMING" in options.get("flags", []):
+            return 1  # it takes whatever memory is free, and its speed depends on that
+        return max(1, self.builder.gpus[0].memory_gib // _GIB_PER_STEP)
 
     def named(self, kind: str) -> Name:
         """The name of this engine's step of some kind."""

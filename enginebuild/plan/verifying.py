@@ -5,6 +5,7 @@ After a miss, the graph is mended for this engine, which is then built and run a
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, cast
 
 from enginebuild.common.filenames import KERNELS
@@ -73,7 +74,7 @@ def verify(engine: EngineTasks, built: Built) -> Recipe[Verified]:
 
 
 def timed(engine: EngineTasks, verified: Verified) -> Recipe[Verified]:
-    """A variant's engine, which was verified beside others, with its latency. Without a GPU, that is recalled."""
+    """A variant's engine, which was verified without being timed, with its latency. Without a GPU, that is recalled."""
     if "reason" in verified.verification:
         return verified
     built = verified.built
@@ -217,7 +218,10 @@ def _run(engine: EngineTasks, built: Built) -> Recipe[GpuRun | None]:
     if engine.variant:
         params["untimed"] = True
     step = engine.run_step(kinds.VERIFY, params, built, references)
-    step.shares_gpu = engine.variant is not None
+    step.times_alone = not engine.variant
+    # Windows has no lock for taking turns. A worker with a plugin ends after its step, during another's timing.
+    if not step.times_alone or not (sys.platform == "win32" or step.isolated):
+        step.most_on_gpu = engine.most_on_gpu
     step.cache = engine.model_tasks.check_cache
     step.attempt = built.candidate.attempt
     result = yield from step.result_if_any()
@@ -262,6 +266,7 @@ def references_for(engine: EngineTasks, graph: Checked, attempt: str) -> Recipe[
         is_large = graph.prepared.result.facts.get("weights", 0) > _SLOW_ON_CPU
         if is_large and engine.model_tasks.source.is_pytorch and not engine.builder.python.node:
             step.gpus = tuple(card.uuid for card in engine.builder.gpus)
+            step.most_on_gpu = engine.most_on_gpu
             step.context["use_gpu"] = True
         found["corners"] = yield from step.result_if_any()
     return {name: result for name, result in found.items() if result and result.files}

@@ -3,8 +3,8 @@
 import hashlib
 import json
 import traceback
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from enginebuild.common.contracts import Latency, RunParams, SpeedupFindings
 from enginebuild.common.filenames import ENGINE
 from enginebuild.common.gpu import Gpu
 from enginebuild.common.shapes import Profile
+from enginebuild.core import gpu_locks
 from enginebuild.core.job import Job
 from enginebuild.errors import Error, StepError
 from enginebuild.store import files
@@ -39,8 +40,10 @@ class EngineFault(StepError):
 class Harness:
     """A job's engine, loaded on this GPU, with the timing data that is kept for it. Get one from `start`."""
 
-    def __init__(self, job: Job[RunParams], engine: DeserialisedEngine) -> None:
+    def __init__(self, job: Job[RunParams], engine: DeserialisedEngine, take_gpu: Callable[[], None] | None) -> None:
+        """`take_gpu` waits until no other step uses the GPU. It is None for a step that never has the GPU alone."""
         self.job = job
+        self._take_gpu = take_gpu
         self.engine = engine
         self.profiles: list[Profile] = job.params["profiles"] or [{}]
         self.runtime_cache: bytes | None = None
@@ -111,6 +114,9 @@ class Harness:
         With `required`, it is an error. The latency is recorded in this GPU's timing data too, unless the context
         specialises every shape, which `load_engine` does only on request.
         """
+        if self._take_gpu:
+            self.job.phase("waiting for its turn to time")
+            self._take_gpu()
         by_profile: dict[str, Latency] = {}
         for name, opt in self.opts().items():
             self.job.phase(f"timing profile {name}")
@@ -120,10 +126,11 @@ class Harness:
             except Exception as error:  # cuda-bindings and TensorRT raise many kinds
                 traceback.print_exc()
                 message = f"the latency of profile {name} was not measured: {error}"
-                if required:
+                if required or self.job.context.get("shares_gpu"):
                     raise StepError(message) from None
+                self.job.retire()
                 self.job.warn(message)
-        if by_profile and self._timing_store and context.speedups.specialise == "NONE":
+        if by_profile and self._take_gpu and self._timing_store and context.speedups.specialise == "NONE":
             try:
                 self._timing_store.record_latency(self._goal, by_profile)
             except OSError as error:
@@ -173,7 +180,7 @@ def default_speedups(found: SpeedupFindings) -> Speedups:
 @contextmanager
 def start(job: Job[RunParams]) -> Iterator[Harness]:
     """Load the job's engine. Raises WrongGpu or EngineFault if that fails, unless the machine may be the cause."""
-    with load(job.params["builder"]).listen(echo):
+    with load(job.params["builder"]).listen(echo) as log, _on_the_gpu(job) as take_gpu:
         job.phase("loading the engine")
         with _finding_the_cause(job):
             engine = DeserialisedEngine(
@@ -183,16 +190,30 @@ def start(job: Job[RunParams]) -> Iterator[Harness]:
                 profile_names=job.context.get("profile_names", []),
             )
         with closing(engine):
-            harness = Harness(job, engine)
+            harness = Harness(job, engine, take_gpu)
             yield harness
+            if job.context.get("shares_gpu") and gpu_faults.lacks_memory(log.complaints):
+                raise StepError(f"TensorRT went on with too little memory{log.quoted()}")
             harness.save_runtime_cache()
 
 
+def _on_the_gpu(job: Job[RunParams]) -> AbstractContextManager[Callable[[], None] | None]:
+    """Gives the `take_gpu` of a Harness."""
+    if "gpu_turns" in job.context:
+        return gpu_locks.beside_others(Path(job.context["gpu_turns"]))
+    return nullcontext(None if job.context.get("shares_gpu") else lambda: None)
+
+
 def raise_if_in_doubt(job: Job[RunParams], error: Exception) -> None:
-    """Call this before an error is taken for a fact about the engine, which is cached."""
+    """Call this before an error is taken for a fact about the engine, which is cached.
+
+    Beside other steps, any error may come from a lack of memory. So only a run alone says anything against an engine.
+    """
     job.retire()  # after a kernel has crashed, each call of CUDA in this process fails
     faults.raise_if_machine_fault(error)
     message = _message(job, error)
+    if job.context.get("shares_gpu"):
+        raise StepError(message) from None
     if isinstance(error, GpuFault) or gpu_faults.may_be_of_machine([message]):
         raise Error(message) from None  # not a StepError, which a step may take for a fault of the engine
 

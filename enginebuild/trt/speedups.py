@@ -68,6 +68,8 @@ def check_replay(harness: Harness, context: ExecutionContext, plain: Measurement
     if fault := _excess(measured, plain, *_WRONG):
         harness.job.warn(f"the engine is wrong as a CUDA graph: {fault}. load_engine launches it plainly")
         return {"cuda_graphs": "wrong"}
+    if context.replays.failure and harness.job.context.get("shares_gpu"):
+        raise context.replays.failure  # it may succeed with the GPU's memory to itself
     if context.replays.obstacle:
         print(f"it can't be captured as a CUDA graph: {context.replays.obstacle}")
         return {"cuda_graphs": "not captured"}

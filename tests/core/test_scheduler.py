@@ -207,6 +207,7 @@ def test_a_result_under_a_retired_parameter_is_found(builds):
     ("queued", "started"),
     [
         ([{"gpus": ("x",)}, {"gpus": ("x",)}, {}], [0, 2]),
+        ([{"gpus": ("x",), "most_on_gpu": 2}, {"gpus": ("x",)}, {"gpus": ("x",), "most_on_gpu": 2}], [0, 2]),
         ([{}, {"alone": True}, {}], [1]),
         ([{}, {}, {}, {"on_cluster": True}], [3, 0, 1]),
     ],

@@ -49,7 +49,7 @@ def warm_up(entrant: Entrant) -> Recipe[None]:
     params: contracts.BenchParams = {**engine.run_params(entrant.built), "seconds": 0, "specialise": False, "found": {}}
     step = engine.run_step(kinds.BENCH, params, entrant.built, {})
     step.name = engine.named("warm-up")
-    step.shares_gpu = True
+    step.most_on_gpu = engine.most_on_gpu
     yield from step.result()
 
 

@@ -103,6 +103,8 @@ class Replays:
     def __init__(self, engine: DeserialisedEngine, new_launcher: Callable[[], Launcher]) -> None:
         self.obstacle: str | None = None
         """Why no further shape is captured."""
+        self.failure: Error | None = None
+        """What a capture raised, if that is the obstacle."""
         if any(tensor.on_host for tensor in (*engine.inputs, *engine.outputs)):
             self.obstacle = "it has a tensor in the CPU's memory"
         self._engine = engine
@@ -160,6 +162,7 @@ class Replays:
             replay.capture(key, values, memory)
         except Error as error:
             self.obstacle = str(error)
+            self.failure = error
             if replay:
                 replay.close(memory.stream)
             return
