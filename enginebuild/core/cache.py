@@ -7,7 +7,7 @@ The places asked are, in order: the lock file, the output folder's journal, the 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -157,7 +157,9 @@ class Cache:
         remote = self.store.remote
         if not remote or not self._may_reuse(keyed) or self._pin(keyed):
             return None
-        return self._first_valid((result for key in keyed.every_key() for result in remote.results(key)), keyed.step)
+        holds = partial(self.observer.holds, python=keyed.step.python)
+        found = (result for key in keyed.every_key() for result in remote.results(key, holds))
+        return self._first_valid(found, keyed.step)
 
     def _keep(self, keyed: Keyed, result: Result[Any]) -> None:
         if keyed.step.cache == "pin":

@@ -7,8 +7,9 @@ import time
 import pytest
 
 from enginebuild.errors import Error, Unavailable
-from enginebuild.store import pruning, sharing, timing, timing_sharing
+from enginebuild.store import digests, pruning, sharing, timing, timing_sharing
 from enginebuild.store.remotes import transport
+from enginebuild.store.remotes.folder import FolderBackend
 from enginebuild.store.remotes.remote import Remote
 from enginebuild.store.result import Result
 from tests.store.helpers import KEY, OTHER_KEY, add_blob, add_result, digest_of, flip_a_bit
@@ -66,6 +67,38 @@ def test_the_first_result_stays_until_its_blob_goes_bad(store, connect, remote_b
     assert not remote.download(digest_of(b"first"), tmp_path / "download")
     sharing.push_results(store, remote, [(KEY, second)])
     assert remote.results(KEY) == [second]
+
+
+def test_the_requests_for_a_key_do_not_grow_with_its_traces(connect, monkeypatch):
+    results = [Result({}, {}, {"env:SCALE": str(scale)}) for scale in range(200)]
+    remote = connect()
+    for result in results[:-2]:  # the layout of every release
+        remote.write(f"records/{KEY}/{digests.of_json(result.trace)[:32]}.json", result.to_json())
+    remote.add_result(KEY, results[-2])
+    requests = []
+    for method in ("read", "list_folder"):
+        honest = getattr(FolderBackend, method)
+        monkeypatch.setattr(FolderBackend, method, lambda *args, honest=honest: requests.append(args) or honest(*args))
+
+    def requests_of(action, *args):
+        requests.clear()
+        action(KEY, *args)
+        return len(requests)
+
+    assert requests_of(remote.add_result, results[7]) == 1  # as a build with nothing to do
+    assert requests_of(remote.results, results[7].trace.__eq__) == 3
+    assert requests_of(remote.add_result, results[-1]) == 4
+    assert sorted(remote.read(f"records/{KEY}.json"), key=str) == sorted((each.to_json() for each in results), key=str)
+
+
+def test_a_list_of_results_that_has_fallen_behind_hides_none(connect):
+    results = [Result({}, {}, {"env:SCALE": str(scale)}) for scale in range(4)]
+    remote = connect()
+    for result in results:
+        remote.add_result(KEY, result)
+    replaced = Result({}, {"older": True}, results[0].trace)
+    remote.write(f"records/{KEY}.json", [replaced.to_json(), results[1].to_json()])
+    assert sorted(remote.results(KEY, replaced.trace.__eq__), key=str) == results
 
 
 def test_a_record_that_was_copied_under_another_key_is_a_miss(store, connect, tmp_path):

@@ -2,7 +2,7 @@
 
     v1/blobs/ab/abcd...          files, named by SHA-256
     v1/records/KEY/TRACE.json    one result; a file each, so that two writers can't lose each other's
-    v1/records/KEY.json          all of a key's results, for a backend that can't list, such as HTTP
+    v1/records/KEY.json          all of a key's results: for a backend that can't list, and to save requests
     v1/timing.json               the blob behind each file of timing data (see timing_sharing.py)
     v1/pinned/DIGEST.json        the blobs that one `lock` pinned (see pin_notes.py)
 
@@ -28,11 +28,14 @@ from enginebuild.store.remotes.backend import Backend, FileInfo, MissingOrForbid
 from enginebuild.store.result import Result
 
 T = TypeVar("T")
+Trace = dict[str, str]
 
 FORMAT = 1
 BLOBS = "blobs"
 TIMING_INDEX = "timing.json"
 _TOP = f"v{FORMAT}"
+_FEW_RESULTS = 2
+"""Up to this many, reading KEY.json first would save no request."""
 
 
 class Remote:
@@ -128,30 +131,38 @@ class Remote:
 
     # Records.
 
-    def results(self, key: str) -> list[Result[Any]]:
-        """A key's results, but for any that are malformed."""
-        results = []
-        for value in self._read_record(key):
-            with contextlib.suppress(ValueError):
-                results.append(Result.from_untrusted(value))
-        return results
+    def results(self, key: str, is_wanted: Callable[[Trace], bool] = lambda trace: False) -> list[Result[Any]]:
+        """A key's results, but for any that are malformed.
+
+        Of many, most are taken from KEY.json, which two writers may have left behind the files of the results. So a
+        result that it lacks, or whose trace `is_wanted`, is read from its own file.
+        """
+        names = self._result_files(key)
+        if not self.can_list:
+            return self._listed_results(key)
+        listed = {_file_of(each): each for each in self._listed_results(key)} if len(names) > _FEW_RESULTS else {}
+        found = (
+            listed[name] if name in listed and not is_wanted(listed[name].trace) else self._read_result(key, name)
+            for name in sorted(names)
+        )
+        return list(filter(None, found))
 
     def add_result(self, key: str, result: Result[Any]) -> None:
-        """Record a result whose blobs have been uploaded.
+        """Record a result whose blobs have been uploaded. If it is there already, that costs one read.
 
         Engines are not reproducible, so the first result with a given trace stays, unless its blobs have gone bad.
         """
-        for other in self.results(key):
+        present = [self._read_result(key, _file_of(result))] if self.can_list else self._listed_results(key)
+        for other in filter(None, present):
             if other.trace == result.trace and self._bad_blobs.isdisjoint(other.files.values()):
                 return
-        self.write(f"records/{key}/{digests.of_json(result.trace)[:32]}.json", result.to_json())
-        results = self.results(key)  # read again, as another writer may have added one meanwhile
-        if not self.can_list:  # then these came from KEY.json, which lacks the new result
-            results = [other for other in results if other.trace != result.trace]
-            results.append(result)
-        self.write(f"records/{key}.json", [each.to_json() for each in results])
+        self.write(f"records/{key}/{_file_of(result)}", result.to_json())
+        others = [other for other in self.results(key) if other.trace != result.trace]
+        self.write(f"records/{key}.json", [each.to_json() for each in (*others, result)])
 
-    def _read_record(self, key: str) -> list[object]:
+    def _result_files(self, key: str) -> list[str]:
+        """The name of each result's file. There is none if the remote can't list, which this may find out."""
+
         def list_results(backend: Backend) -> list[str]:
             try:
                 return backend.list_folder(f"{_TOP}/records/{key}")
@@ -159,11 +170,15 @@ class Remote:
                 self.can_list = False
                 return []
 
-        names = self._attempt(list_results) if self.can_list else None
-        if self.can_list:
-            return [self.read(f"records/{key}/{name}") for name in sorted(names or [])]
+        return (self._attempt(list_results) if self.can_list else None) or []
+
+    def _read_result(self, key: str, name: str) -> Result[Any] | None:
+        return _parse_result(self.read(f"records/{key}/{name}"))
+
+    def _listed_results(self, key: str) -> list[Result[Any]]:
+        """Those in KEY.json."""
         values = self.read(f"records/{key}.json")
-        return values if isinstance(values, list) else []
+        return list(filter(None, map(_parse_result, values))) if isinstance(values, list) else []
 
     # Documents.
 
@@ -275,6 +290,17 @@ class Remote:
 
 def _blob_name(digest: str) -> str:
     return f"{_TOP}/{BLOBS}/{digest[:2]}/{digest}"
+
+
+def _file_of(result: Result[Any]) -> str:
+    return f"{digests.of_json(result.trace)[:32]}.json"
+
+
+def _parse_result(value: object) -> Result[Any] | None:
+    try:
+        return Result.from_untrusted(value)
+    except ValueError:
+        return None
 
 
 def _parse_document(name: str, data: bytes) -> object:
