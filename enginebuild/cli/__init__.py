@@ -4,16 +4,18 @@ Each command is a module with `configure(parser)` and `run(args)`. Only the modu
 """
 
 import argparse
+import contextlib
 import gc
 import importlib
 import io
 import os
-import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from enginebuild import __version__
 from enginebuild.cli import failures, text
+from enginebuild.common.light import signal
 from enginebuild.errors import Error, UsageError
 
 COMMANDS = {
@@ -41,14 +43,26 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command, and return its exit status."""
+    """Run one command, and return its exit status. Without `argv`, it is the program, and may end the process."""
+    status = _run(list(sys.argv[1:] if argv is None else argv))
+    if argv is None and sys.modules.keys().isdisjoint(("atexit", "threading")):
+        # No thread or exit handler is waiting, as after a build with nothing to do. Python would only free its modules.
+        with contextlib.suppress(OSError, AttributeError):  # a stream may be closed, which Python then deals with
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(status)
+    return status
+
+
+def _run(words: list[str]) -> int:
     gc.set_threshold(1_000_000)  # a plan is many small objects and few cycles
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
-    args = parse(list(sys.argv[1:] if argv is None else argv))
+    vars(argparse)["_"] = lambda message: message  # or it imports locale, and looks on disk for each translation
+    args = parse(words)
     try:
         for directory in getattr(args, "directories", []):
             _enter(directory)
@@ -68,25 +82,35 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def parse(words: list[str]) -> argparse.Namespace:
     """The flags of a command line, with the command's function as `run`. Exits if they are not valid."""
-    parser = argparse.ArgumentParser(
-        prog="enginebuild", description="Make for TensorRT engines.", formatter_class=_help_formatter
-    )
-    parser.add_argument("--version", action="version", version=f"enginebuild {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     if not words or words[0] not in COMMANDS:
-        for name, summary in COMMANDS.items():
-            commands.add_parser(name, help=summary)
-        parser.parse_args(words or ["--help"])
-        parser.error("the command comes first")
-
+        _exit_without_a_command(words)
     name, *rest = words
-    command = commands.add_parser(name, description=COMMANDS[name], allow_abbrev=False, formatter_class=_help_formatter)
+    command = argparse.ArgumentParser(
+        f"enginebuild {name}", description=COMMANDS[name], allow_abbrev=False, formatter_class=_help_formatter
+    )
     module = importlib.import_module(f"{__name__}.{name}")
     module.configure(command)
     command.set_defaults(run=module.run)
     if command._subparsers:  # argparse can't mix flags among the positional arguments of such a parser
         return command.parse_args(rest)
+    if name == "make":  # its goals are its only positional arguments, so this reads them rightly or leaves some over
+        args, left_over = command.parse_known_args(rest)
+        if not left_over:
+            return args  # parse_intermixed_args would first write out the usage, which is slow
     return command.parse_intermixed_args(rest)
+
+
+def _exit_without_a_command(words: list[str]) -> NoReturn:
+    """Print the help, the version or an error."""
+    parser = argparse.ArgumentParser(
+        prog="enginebuild", description="Make for TensorRT engines.", formatter_class=_help_formatter
+    )
+    parser.add_argument("--version", action="version", version=f"enginebuild {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    parser.parse_args(words or ["--help"])
+    parser.error("the command comes first")
 
 
 def _help_formatter(prog: str) -> argparse.HelpFormatter:

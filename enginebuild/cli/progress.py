@@ -1,10 +1,10 @@
 """Progress on stderr: a line for each thing that happens, and on a terminal a live view of what is running."""
 
-import threading
 import time
 from typing import TYPE_CHECKING
 
 from enginebuild.cli import text
+from enginebuild.common.light import RLock
 from enginebuild.core.report import Listener, Report
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class Progress(Listener):
 
     def __init__(self, live: bool) -> None:
         self._wants_live = live
-        self._mutex = threading.RLock()
+        self._mutex = RLock()
         self._view: LiveView | None = None
         self._said: set[str] = set()
         """What has been printed and is not to be repeated."""

@@ -15,6 +15,8 @@ _CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 
 def printable(text: str) -> str:
     """`text` without colour codes, and with other control characters spelt out."""
+    if text.replace("\n", "").isprintable():  # as it mostly is, which saves compiling the pattern
+        return text
     return re.sub(f"{_DROPPED}|({_CONTROL})", _spelt_out, text)
 
 

@@ -3,22 +3,28 @@
 Recipes run in the calling thread alone. Each running step has a thread, which waits on its worker.
 """
 
+from __future__ import annotations
+
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from enginebuild.common.tuples import NamedTuple
 from enginebuild.core import explaining
 from enginebuild.core.cache import Cache, Edited, Keyed, Obtained
 from enginebuild.core.journal import Journal, entry_id
 from enginebuild.core.report import Listener, Report, Status, StepListener
-from enginebuild.core.run_queue import Queued, RunQueue
 from enginebuild.core.step import Name, Step
 from enginebuild.core.task import Abandon, Recipe, Skip, Task
 from enginebuild.core.trials import Trials
 from enginebuild.errors import Crash, Error, MachineFailure, StepError, Unavailable, UsageError
 from enginebuild.store.local import Lost
 from enginebuild.store.result import Result
+
+if TYPE_CHECKING:
+    from enginebuild.core.run_queue import Queued, RunQueue
 
 Value = TypeVar("Value")
 
@@ -49,7 +55,7 @@ class _Running:
     has_crashed: bool
     restarts: int
 
-    def __init__(self, task: Task[object], recipe: Recipe[object], trial: "_Trial | None" = None) -> None:
+    def __init__(self, task: Task[object], recipe: Recipe[object], trial: _Trial | None = None) -> None:
         self.task = task
         self.recipe = recipe
         self.trial = trial
@@ -98,7 +104,7 @@ class Scheduler:
         """The task that came to each step, by the step's id."""
         self._durations = durations
         self._values: dict[Task[object], Any] = {}
-        self._queue: RunQueue[_Running, Obtained] = RunQueue(jobs)
+        self._jobs = jobs
         self._reasons_of_result: dict[int, list[str]] = {}
         """By the id() of a result, why its step was not fresh."""
         self._only_set_back: set[str] = set()
@@ -125,6 +131,12 @@ class Scheduler:
         value: Value = self._values[task]
         return value
 
+    @cached_property
+    def _queue(self) -> RunQueue[_Running, Obtained]:
+        from enginebuild.core.run_queue import RunQueue
+
+        return RunQueue(self._jobs)
+
     def _pass(self, tasks: list[Task[object]]) -> None:
         self._tasks = tasks
         self._values = {}
@@ -145,6 +157,8 @@ class Scheduler:
             while True:
                 while self._ready:
                     self._begin(self._ready.popleft())
+                if not self._waiting_for:
+                    break
                 if self.keep_going or not self.errors:
                     self._queue.start(self._start)
                 if not self._queue.running:
@@ -242,6 +256,8 @@ class Scheduler:
         return False, None
 
     def _enqueue(self, running: _Running, alone: bool = False) -> None:
+        from enginebuild.core.run_queue import Queued
+
         step = running.keyed.step
         self._queue.add(
             Queued(running, self._priority(running.task), step.gpus, alone, bool(step.python.node), step.most_on_gpu)

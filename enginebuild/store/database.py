@@ -15,13 +15,13 @@ a quarter of a build that has nothing to do. And no value is ever unpickled, wha
 import contextlib
 import json
 import os
-import sqlite3
-import threading
 import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
+
+from enginebuild.common.light import Lock, sqlite3
 
 T = TypeVar("T")
 Access = Literal["read", "write"]
@@ -59,7 +59,7 @@ class Database:
         self._opened_inode: int | None = None
         """Tells the file that was opened from one that another build has put in its place."""
         self._given_up: set[Access] = set()
-        self._mutex = threading.Lock()
+        self._mutex = Lock()
         self._warned = False
 
     def get(self, name: str) -> Any:

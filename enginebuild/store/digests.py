@@ -1,12 +1,12 @@
 """SHA-256 of files and values. A file is read again only when its stamp (see stamps.py) has changed."""
 
-import hashlib
 import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from enginebuild.common import light
 from enginebuild.store import stamps
 
 if TYPE_CHECKING:
@@ -17,20 +17,28 @@ Rename = Callable[[Path, Path], None]
 _PREFIX = "digest/"
 """In the database, this and a file's path name a list: the numbers of the file's stamp, and then its digest."""
 _LARGE_BYTES = 1 << 22
+_SHORT_BYTES = 1 << 16
+"""Up to this, importing hashlib would take far longer than it saves."""
 _canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
 
 
 def of_json(value: Any) -> str:
     """The same for any order of a dict's keys."""
-    return hashlib.sha256(_canonical_json(value).encode()).hexdigest()
+    return of_bytes(_canonical_json(value).encode())
 
 
 def of_bytes(data: bytes) -> str:
+    if len(data) <= _SHORT_BYTES:
+        return light.sha256(data).hexdigest()
+    import hashlib
+
     return hashlib.sha256(data).hexdigest()
 
 
 def of_file(path: str | Path) -> str:
     """Always reads the file. `Digests.of` remembers."""
+    import hashlib
+
     digest = hashlib.sha256()
     buffer = memoryview(bytearray(1 << 18))
     with open(path, "rb", buffering=0) as file:

@@ -18,12 +18,12 @@ import contextlib
 import json
 import os
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from enginebuild.common.light import Lock
 from enginebuild.errors import Error
 from enginebuild.store import digests, files
 from enginebuild.store.database import Database
@@ -72,7 +72,7 @@ class Store:
         """The digests for which `need` has failed, and which have not been added since."""
         self._cleanup = contextlib.ExitStack()
         self._work: Path | None = None
-        self._mutex = threading.Lock()
+        self._mutex = Lock()
 
     def close(self) -> None:
         """Remove this build's work folder, which ends its leases."""
