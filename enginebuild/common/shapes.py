@@ -16,7 +16,7 @@ _OPT = 1
 _MAX = 2
 
 _NAME = r"[A-Za-z_]\w*"
-_TERM = re.compile(rf"([+-])(?:(?:(\d+)\*)?({_NAME})(?:\*(\d+))?|(\d+))")
+_TERM = rf"([+-])(?:(?:(\d+)\*)?({_NAME})(?:\*(\d+))?|(\d+))"
 """A sign, and then `h`, `32*h`, `h*32` or `32`."""
 
 
@@ -25,13 +25,15 @@ def terms(dim: Dim) -> tuple[tuple[str, int], ...]:
     """Each name in `dim` with its factor; the name "" holds the constant. Raises ValueError if `dim` is not linear."""
     if isinstance(dim, int):
         return (("", dim),)
+    if dim.isascii() and dim.isidentifier():  # as most are, which saves compiling the patterns
+        return ((dim, 1),)
     text = re.sub(r"\s*([-+*])\s*", r"\1", dim.strip())
     if not text.startswith("-"):
         text = f"+{text}"
     factors: dict[str, int] = {}
     position = 0
     while position < len(text):
-        match = _TERM.match(text, position)
+        match = re.compile(_TERM).match(text, position)
         if not match:
             raise ValueError(f"{dim!r} is not a number, a name or a linear expression such as 32*h or past+new")
         sign, before, name, after, constant = match.groups(default="")

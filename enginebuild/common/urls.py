@@ -7,8 +7,9 @@ readings has a believable host.
 `public` is in cache keys and `scrubbed` is in the lock file's digests: a change to their results makes things stale.
 """
 
-import hashlib
 import re
+
+from enginebuild.common import light
 
 _SCHEME = r"[a-zA-Z][a-zA-Z0-9+.-]+://"
 """It has at least two letters, so that a Windows drive is not one."""
@@ -40,7 +41,7 @@ def public(url: str) -> str:
     address, _, query = without_login.partition("?")
     if not query:
         return address
-    return f"{address}?{hashlib.sha256(query.encode()).hexdigest()[:12]}"
+    return f"{address}?{light.sha256(query.encode()).hexdigest()[:12]}"
 
 
 def escaped(url: str) -> str:

@@ -4,7 +4,6 @@ importlib.metadata takes longer to import than a build with nothing to do may ta
 package's folder is named after its version, so a listing is enough.
 """
 
-import hashlib
 import json
 import os
 import sys
@@ -12,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from enginebuild.errors import Unavailable
+from enginebuild.store import digests
 
 _DESCRIBE = "import json, sys, sysconfig; print(json.dumps([sys.version_info[:2], sysconfig.get_platform(), sys.path]))"
 _LOCATE = "import importlib.util as u, json, sys; s = u.find_spec(sys.argv[1]); print(json.dumps(s and s.origin))"
@@ -68,7 +68,7 @@ class Python:
             return version
         with open(f"{folder}/RECORD", "rb") as listing:
             lines = sorted(line for line in listing if _is_package_file(line))
-        digest = hashlib.sha256(b"".join(lines)).hexdigest()
+        digest = digests.of_bytes(b"".join(lines))
         return f"{version} ({digest[:12]})"
 
     def locate(self, module_file: str) -> str | None:

@@ -26,8 +26,7 @@ if TYPE_CHECKING:
     from enginebuild.store.result import Result
 
     Adapted = Result[contracts.AdaptFacts]
-
-Facts = TypeVar("Facts", "contracts.EngineFacts", "contracts.ParseFacts")
+    Facts = TypeVar("Facts", contracts.EngineFacts, contracts.ParseFacts)
 
 _RETIRED_PARAMS = ({"may_adapt": False}, {"may_adapt": True})
 """Release 91e2b92 had this in an engine's key, although it changes no engine."""

@@ -75,7 +75,7 @@ class Builder:
         """What an engine's key holds. The native libraries are a package of their own, named for their CUDA."""
         libraries = []
         for name, (version, _) in sorted(self.python.packages.items()):
-            if re.fullmatch(rf"{self.name}-cu\d+-libs", name):
+            if name.endswith("-libs") and re.fullmatch(rf"{self.name}-cu\d+-libs", name):
                 libraries.append(name if version == self.version else f"{name} {version}")
         tools = {self.name: self.version, "libraries": ", ".join(libraries) or "system"}
         tools["platform"] = self.python.platform

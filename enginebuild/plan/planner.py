@@ -13,7 +13,6 @@ from enginebuild.plan import building
 from enginebuild.plan.engine import EngineTasks
 from enginebuild.plan.graph import GraphTasks
 from enginebuild.plan.model import ModelTasks
-from enginebuild.plan.triton import TritonTasks
 
 if TYPE_CHECKING:
     from enginebuild.core.step import Name
@@ -113,6 +112,8 @@ class Planner:
             found[engine.path] = engine
             triton = engine.settings.triton
             if triton and triton["precision"] == engine.label:
+                from enginebuild.plan.triton import TritonTasks
+
                 served = TritonTasks(engine, triton)
                 found[served.path] = served
         return list(found.values())

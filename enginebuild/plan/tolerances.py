@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
-from enginebuild.common import bounds, detection
+from enginebuild.common import bounds
 from enginebuild.common.bounds import Limits
 from enginebuild.common.precisions import PRECISIONS
 from enginebuild.errors import StepError
@@ -50,15 +50,19 @@ def limits_of(model: Model, precision: str, errors: Iterable[str], outputs: Iter
     tolerance = {"*": patterns["*"]}
     for name in errors:
         tolerance[name] = patterns[_matching(patterns, name)[-1]]
-        if model.detect and name == detection.UNMATCHED and not _matching(written, name):
-            tolerance[name] = detection.unmatched_tolerance(tolerance[name])
 
     accuracy = _accuracy(model, precision, outputs)
     covered = set(accuracy)
-    if any("boxes" in metrics for metrics in accuracy.values()):  # detections may come in another order
+    has_box_metric = any("boxes" in metrics for metrics in accuracy.values())
+    if has_box_metric:  # detections may come in another order
         covered.update(bounds.DETECTION_OUTPUTS)
-        if model.detect:
-            covered.add(detection.UNMATCHED)
+    if model.detect:
+        from enginebuild.common.detection import UNMATCHED, unmatched_tolerance
+
+        if UNMATCHED in tolerance and not _matching(written, UNMATCHED):
+            tolerance[UNMATCHED] = unmatched_tolerance(tolerance[UNMATCHED])
+        if has_box_metric:
+            covered.add(UNMATCHED)
     unjudged = [] if model.compare else sorted(name for name in covered if not _matching(written, name))
     return Limits(tolerance, accuracy, unjudged, has_compare=bool(model.compare))
 

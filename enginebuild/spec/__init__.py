@@ -80,7 +80,7 @@ def _validator() -> str:
 def _files_are_unchanged(cached: SpecJson, root: Path) -> bool:
     if any(matches(root, pattern) != files for pattern, files in cached["globs"].items()):
         return False
-    return all(digests.of_file(root / file) == digest for file, digest in cached["digests"].items())
+    return all(digests.of_bytes((root / file).read_bytes()) == digest for file, digest in cached["digests"].items())
 
 
 def _may_hold_password(merged: SpecJson) -> bool:

@@ -61,7 +61,8 @@ def test_a_second_run_does_nothing_and_says_so_in_a_line(built):
 def test_with_nothing_to_do_nothing_heavy_is_imported(built):
     log = built.run("make", env={"PYTHONPROFILEIMPORTTIME": "1"}).err
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
-    assert "sqlite3" in imported
+    assert "enginebuild.core.scheduler" in imported
+    assert not imported & {"hashlib", "datetime", "locale", "signal", "threading", "enginebuild.common.detection"}
     assert not imported & {"pydantic", "rich", "yaml", "diskcache", "numpy", "filelock", "subprocess", "dataclasses"}
     assert not imported & {"enginebuild.commands.status", "enginebuild.outputs.figures"}
 

@@ -20,7 +20,6 @@ from `__file__`, and no trace can tell which. It is kept as "RELATIVE | ABSOLUTE
 """
 
 import contextlib
-import hashlib
 import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -172,7 +171,7 @@ class Observer:
         source = Path(path).read_bytes()
         tree = tree_digest(source)
         # The file may have changed since `file_digest` was taken, so the bytes that were parsed are hashed again.
-        self._store.database.set(f"tree/{hashlib.sha256(source).hexdigest()}", tree)
+        self._store.database.set(f"tree/{digests.of_bytes(source)}", tree)
         return tree
 
 
@@ -197,7 +196,7 @@ def tree_digest(source: bytes) -> str:
     try:
         return digests.of_json(as_json(ast.parse(source)))
     except (SyntaxError, ValueError, RecursionError):
-        return hashlib.sha256(source).hexdigest()
+        return digests.of_bytes(source)
 
 
 def listed_names(folder: str, unlisted: Collection[str]) -> set[str] | None:
@@ -248,4 +247,4 @@ def environment() -> dict[str, str]:
 
 
 def text_digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
+    return digests.of_bytes(text.encode(errors="surrogateescape"))
