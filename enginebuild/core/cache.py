@@ -19,6 +19,7 @@ from enginebuild.store import digests, stamps
 from enginebuild.store.result import Result
 
 if TYPE_CHECKING:
+    from enginebuild.core.by_products import ByProduct
     from enginebuild.core.journal import JournalEntry
     from enginebuild.core.messages import Witness
     from enginebuild.core.report import StepListener
@@ -203,10 +204,11 @@ class Cache:
         if keyed.key not in self._tried:  # a second try adds to the log of the first
             self._tried.add(keyed.key)
             log.unlink(missing_ok=True)
+        by_product = self._by_product(keyed)
         if self.cluster and step.python.node:
             ran = self.cluster.run(step, self.root, log, listener)
         else:
-            ran = self.runner.run(step, log, listener, keyed.record["reads"])
+            ran = self.runner.run(by_product.step() if by_product else step, log, listener, keyed.record["reads"])
         for path, stamp in before.items():
             if stamps.of(path) != stamp:
                 raise Edited(f"{self._relative(path)} changed while the step ran")
@@ -216,7 +218,19 @@ class Cache:
         for observation, witness in sorted(ran.observations.items()):
             if observation not in step.reads:
                 ran.result.trace[observation] = self._confirm(observation, witness, step)
+        if by_product and (changed := by_product.take_from(ran.result, ran.observations)):
+            raise Edited(f"{reasons.subject(changed)} changed during the build")
         return ran.result
+
+    def _by_product(self, keyed: Keyed) -> ByProduct | None:
+        if not keyed.step.by_product:
+            return None
+        from enginebuild.core.by_products import ByProduct
+
+        by_product = ByProduct(keyed.step, keyed.record, self.store)
+        if self._may_reuse(keyed):
+            by_product.find(self.observer)
+        return by_product
 
     def _confirm_reads(self, keyed: Keyed) -> dict[str, stamps.Stamp | None]:
         """The stamps of the declared inputs. Raises Edited unless they still are what the key says."""

@@ -110,6 +110,8 @@ class Step(Generic[Facts_co]):
 
     Results that were stored under those keys are still found.
     """
+    by_product: Step[object] | None = None
+    """The same step without some of its inputs. It never runs: its key is that of this step's by-product."""
     attempt: str = ""
     """Tells it apart in the journal from the steps of the same name that a build takes for another purpose."""
     setback: Callable[[Any], str | None] | None = None
