@@ -122,7 +122,10 @@ class Attempts:
                 tracing.require_faithful(self._trial, self._traceable, is_chosen, self._job)
             self._trial.reset()
             tensors = self._trial.tensors(self._trial.sizes)
-            return exporters.EXPORTERS[attempt.exporter](replace(self._traceable, tensors=tensors), folder)
+            traceable = replace(self._traceable, tensors=tensors)
+            if self._failures or attempt.adjustments:  # the weights may have a say in which attempt works
+                traceable = replace(traceable, keeper=None)
+            return exporters.EXPORTERS[attempt.exporter](traceable, folder)
 
     def _warn_of_padding(self) -> None:
         if not adjustments.NO_FAST_PATH.applies_to(self._traceable.model):

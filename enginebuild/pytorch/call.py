@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
@@ -15,6 +16,8 @@ from enginebuild.common import faults
 from enginebuild.common.contracts import TorchModel
 from enginebuild.errors import StepError
 from enginebuild.pytorch import devices, nesting, output_names
+
+Outputs = dict[str, torch.Tensor]
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (*_POSITIONAL, Parameter.KEYWORD_ONLY)
@@ -31,6 +34,8 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.model = module
         self.training = False
+        self.watcher: Callable[[Callable[[], Outputs]], Outputs] | None = None
+        """If it is set, it is given each call of the model to make."""
         self._method = description["call"].get("method")
         self._constants = description["call"].get("kwargs", {})
         self._wanted_outputs = description["outputs"]
@@ -88,8 +93,13 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
     def forward(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         return tuple(self.named_outputs(tensors).values())
 
-    def named_outputs(self, tensors: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    def named_outputs(self, tensors: list[torch.Tensor]) -> Outputs:
         """Call the model on one tensor for each bound input."""
+        if torch.compiler.is_dynamo_compiling() or self.watcher is None:
+            return self._call(tensors)
+        return self.watcher(lambda: self._call(tensors))
+
+    def _call(self, tensors: list[torch.Tensor]) -> Outputs:
         keywords = dict(self._constants)
         star_args = []
         gathered = nesting.gather(dict(zip(self._names, tensors, strict=True)), self._layout)

@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 
@@ -13,6 +14,9 @@ from enginebuild.common import shapes
 from enginebuild.common.filenames import MODEL
 from enginebuild.errors import StepError
 from enginebuild.pytorch import programs
+
+if TYPE_CHECKING:
+    from enginebuild.pytorch.kept import Keeper
 
 Bounds = dict[str, list[int]]
 """The least and greatest size of each dimension that the model's code limits."""
@@ -35,11 +39,54 @@ class Traceable:
     """The name and shape of each of `tensors`."""
     outputs: list[str]
     opset: int
+    keeper: "Keeper | None" = None
+    """What keeps the dynamo exporter's traced program for other weights, if anything does."""
 
 
 def dynamo(traceable: Traceable, folder: Path) -> Bounds:
     """Export into `folder`. Every named dimension is left unbounded, so that no profile is in the step's key."""
     import onnx_ir
+
+    model, bounds = _through_keeper(traceable, traceable.keeper) if traceable.keeper else _trace(traceable)
+    used = {value.name for value in model.graph.inputs if value.uses() or value.is_graph_output()}
+    _check_inputs_are_used(traceable, used)
+    _drop_metadata(model)
+    _rename_clashing_values(model)
+    onnx_ir.save(model, folder / MODEL, external_data="weights.data")
+    return bounds
+
+
+def _through_keeper(traceable: Traceable, keeper: "Keeper") -> tuple[Any, Bounds]:
+    """As `_trace`, but from a kept program. If there is none, one is kept first."""
+    program = keeper.find()
+    optimise = torch.onnx.ONNXProgram.optimize
+
+    def keep_or_optimise(exported: Any) -> None:
+        nonlocal program
+        program = keeper.keep(exported, _bounds(exported.exported_program, traceable))
+        if program is None:
+            optimise(exported)
+
+    if program is None:
+        # `optimize=False` can't serve: versions of torch differ in whether they name the inputs before or after that.
+        with (
+            mock.patch.object(torch.onnx.ONNXProgram, "optimize", keep_or_optimise),
+            mock.patch.object(traceable.model, "watcher", keeper.watch_tracing),
+        ):
+            traced = _trace(traceable)
+        if program is None:
+            return traced
+    exported = torch.onnx.ONNXProgram(program.model, None)
+    exported.optimize()
+    graph = exported.model.graph
+    for values, names in ((graph.inputs, traceable.inputs), (graph.outputs, traceable.outputs)):
+        for value, name in zip(values, names, strict=False):
+            value.name = name
+    return exported.model, program.bounds
+
+
+def _trace(traceable: Traceable) -> tuple[Any, Bounds]:
+    """torch's own export, as an onnx_ir model."""
     from torch.fx import config
 
     from enginebuild.pytorch import translations
@@ -63,12 +110,7 @@ def dynamo(traceable: Traceable, folder: Path) -> Bounds:
         # torch 2.8's last resort follows whichever branch the example takes. An ordinary export raises the cause.
         torch.export.export(traceable.model, (traceable.tensors,), dynamic_shapes=dynamic_shapes)
         raise StepError("torch could only make a draft of the graph, which may hold for its example alone")
-    graph = exported.model.graph
-    _check_inputs_are_used(traceable, {value.name for value in graph.inputs if value.uses() or value.is_graph_output()})
-    _drop_metadata(exported.model)
-    _rename_clashing_values(exported.model)
-    onnx_ir.save(exported.model, folder / MODEL, external_data="weights.data")
-    return _bounds(exported.exported_program, traceable)
+    return exported.model, _bounds(exported.exported_program, traceable)
 
 
 def torchscript(traceable: Traceable, folder: Path) -> Bounds:

@@ -24,13 +24,15 @@ def load(description: TorchModel, job: Job[object]) -> Loaded:
         return made
 
     loaded = devices.with_cpu_fallback(from_source)
-    if description["wrap"]:
-        wrap = usercode.load(description["wrap"])
-        wrapped = devices.with_cpu_fallback(lambda: wrap(loaded.module))
-        loaded.module = modules.unwrap(wrapped, description["wrap"])
+    if reference := description["wrap"]:
+        wrap = loaded.watch(lambda: usercode.load(reference))
+        wrapped = devices.with_cpu_fallback(lambda: loaded.watch(lambda: wrap(loaded.module)))
+        loaded.module = modules.unwrap(wrapped, reference)
     if description["wrap"] or description["call"]:
         loaded.program = None  # the module may now take other inputs than the program does
-    modules.set_for_inference(loaded.module)
+    loaded.watch(lambda: modules.set_for_inference(loaded.module))  # `train` may be the user's
+    if loaded.transcript:
+        loaded.transcript.admit(loaded.module)
     _track_model_code(loaded.module, job)
     return loaded
 

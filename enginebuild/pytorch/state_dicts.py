@@ -15,6 +15,7 @@ import torch
 from enginebuild.common import words
 from enginebuild.errors import StepError
 from enginebuild.pytorch import checkpoint
+from enginebuild.pytorch.transcript import Transcript
 
 StateDict = dict[str, Any]
 
@@ -23,13 +24,21 @@ _MAX_LIST_ITEMS = 16
 _NO_STORAGE = 0
 
 
-def load_into(module: torch.nn.Module, content: Any, label: str, key: str | None) -> None:
-    """Load the state dict in `content` that fits `module`. `label` is what messages call the checkpoint."""
+def load_into(module: torch.nn.Module, content: Any, label: str, key: str | None) -> Transcript:
+    """Load the state dict in `content` that fits `module`. `label` is what messages call the checkpoint.
+
+    Returns the transcript of that, since the module's own hooks may read the weights.
+    """
     own = module.state_dict()
     state = _choose(content, set(own), label, key)
     on_meta_device = any(getattr(value, "is_meta", False) for value in own.values())
+    transcript = Transcript()
+    transcript.admit(module)
+    transcript.note_checkpoint(state)
     try:
-        missing, unexpected = module.load_state_dict(state, strict=False, assign=on_meta_device)
+        missing, unexpected = transcript.watch(
+            lambda: module.load_state_dict(state, strict=False, assign=on_meta_device)
+        )
     except RuntimeError as error:
         raise StepError(f"{label} does not fit the model; check the factory's `args`.\n{error}") from None
 
@@ -37,7 +46,7 @@ def load_into(module: torch.nn.Module, content: Any, label: str, key: str | None
     loaded_storages = {_storage(value) for name, value in own.items() if name not in missing} - {_NO_STORAGE}
     missing = [name for name in missing if _storage(own[name]) not in loaded_storages]
     if not missing and not unexpected:
-        return
+        return transcript
     lines = [f"{label} does not fit the model; check the factory, its `args` and `key`."]
     if missing:
         lines.append(f"missing keys ({len(missing)}): {words.few(missing, 20)}")

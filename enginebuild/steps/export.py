@@ -5,6 +5,7 @@ import torch
 
 from enginebuild.accuracy.cases import Arrays
 from enginebuild.common.contracts import ExportFacts, ExportParams, TensorInfo, TorchInput
+from enginebuild.common.filenames import BY_PRODUCT
 from enginebuild.core.job import Job
 from enginebuild.errors import StepError
 from enginebuild.pytorch import call, detectors, loading, programs
@@ -13,12 +14,16 @@ from enginebuild.pytorch.exporters import Traceable
 from enginebuild.pytorch.trial import Trial
 
 DEFAULT_OPSET = 18
+_OLDEST_TRACED_OPSET = 18
 
 
 def run(job: Job[ExportParams]) -> ExportFacts:
     torch.set_num_threads(1)  # the examples are tiny, and sums in one order give the same bytes on any machine
     description = job.params["torch"]
     loaded = loading.load(description, job)
+    opset = job.params["export"].get("opset", DEFAULT_OPSET)
+    if not _may_keep(job, opset):
+        loaded.transcript = None
     loaded.module = detectors.for_export(loaded.module, job)
     if loaded.program is not None:
         described, sizes = programs.inputs(loaded.program, description["inputs"])
@@ -28,17 +33,25 @@ def run(job: Job[ExportParams]) -> ExportFacts:
     input_shapes = {each["name"]: each["shape"] for each in described}
 
     flat = call.Flat(loaded.module, description)
-    flat.bind(list(input_shapes))
+    loaded.watch(lambda: flat.bind(list(input_shapes)))
+    flat.watcher = loaded.watch
     job.phase("running the model")
     trial = Trial(flat, described, sizes, job.params["feeds"])
     _check_outputs(trial.outputs, list(input_shapes), loaded.untrained)
+    flat.watcher = None
 
+    keeper = None
+    if loaded.transcript:
+        from enginebuild.pytorch.kept import Keeper
+
+        keeper = Keeper(flat, loaded.transcript, job)
     traceable = Traceable(
         model=flat,
         tensors=trial.tensors(sizes),
         inputs=input_shapes,
         outputs=list(trial.outputs),
-        opset=job.params["export"].get("opset", DEFAULT_OPSET),
+        opset=opset,
+        keeper=keeper,
     )
     exported = Attempts(trial, traceable, job).export(job.params["export"].get("exporter"))
     for path in exported.folder.iterdir():
@@ -48,6 +61,13 @@ def run(job: Job[ExportParams]) -> ExportFacts:
     if not exported.is_plain:
         facts["method"] = exported.attempt.method
     return facts
+
+
+def _may_keep(job: Job[ExportParams], opset: int) -> bool:
+    """Whether to keep the traced program. The converter to older opsets reads the weights, and so may `detect`."""
+    is_dynamo = job.params["export"].get("exporter") != "torchscript"
+    is_detector = "detections" in job.params["torch"]
+    return BY_PRODUCT in job.inputs and is_dynamo and opset >= _OLDEST_TRACED_OPSET and not is_detector
 
 
 def _fully_described(each: TorchInput) -> TensorInfo:

@@ -11,14 +11,20 @@ reads and the modules that it imports are traced, so they need no declaring.
 adapters.py and tasks/ are parts of the source `huggingface`.
 """
 
+import os
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from enginebuild.common.filenames import CHECKPOINT
 from enginebuild.core.job import Job
+from enginebuild.pytorch.transcript import Transcript
+
+Value = TypeVar("Value")
 
 
 @dataclass
@@ -30,6 +36,12 @@ class Loaded:
     """The exported program behind the module, as long as the program's inputs are still the module's."""
     untrained: list[str] = field(default_factory=list)
     """The weights that the checkpoint lacks. They are filled with NaN, so an output that uses one shows it."""
+    transcript: Transcript | None = None
+    """What Python has learnt from the weights. None unless they came from a checkpoint that runs no code."""
+
+    def watch(self, action: Callable[[], Value]) -> Value:
+        """Call `action`, which runs the user's code on the model, and add to the transcript."""
+        return self.transcript.watch(action) if self.transcript else action()
 
 
 class SourceFile(NamedTuple):
@@ -45,3 +57,16 @@ def source_file(path: str | None, job: Job[object]) -> SourceFile:
     if path:
         return SourceFile(Path(path), path)
     return SourceFile(job.inputs["file"] / CHECKPOINT, "the fetched file")
+
+
+def untraced(path: Path, job: Job[object]) -> Path:
+    """A link by which to read a checkpoint that is in the step's key. The tracer ignores the scratch folder.
+
+    So if it sees the checkpoint read all the same, the user's code has read it, and no traced program is kept.
+    """
+    link = Path(tempfile.mkdtemp(dir=job.scratch), path.name)
+    try:
+        link.symlink_to(os.path.join(os.getcwd(), path))
+    except OSError:  # Windows allows links to few users
+        return path
+    return link

@@ -11,7 +11,7 @@ from enginebuild.common.contracts import TorchModel
 from enginebuild.core.job import Job
 from enginebuild.errors import StepError
 from enginebuild.pytorch import checkpoint, modules, state_dicts
-from enginebuild.pytorch.sources import Loaded, source_file
+from enginebuild.pytorch.sources import Loaded, source_file, untraced
 
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
@@ -39,12 +39,13 @@ def load(description: Description, job: Job[object]) -> Loaded:
     path, label = source_file(description["weights"], job)
     key = description.get("key")
     job.phase(f"loading {label}")
-    content = checkpoint.read(path, label, description.get("allow_pickle", False))
+    allow_pickle = description.get("allow_pickle", False)
+    content = checkpoint.read(untraced(path, job), label, allow_pickle)
     if module is None:
         pickled_module = checkpoint.whole_module(content, label, key)
         return Loaded(modules.unwrap(pickled_module, label).float())
-    state_dicts.load_into(module, content, label, key)
-    return Loaded(module)
+    transcript = state_dicts.load_into(module, content, label, key)
+    return Loaded(module, transcript=None if allow_pickle else transcript)
 
 
 def _make(reference: str, args: dict[str, Any]) -> torch.nn.Module:

@@ -13,7 +13,7 @@ from enginebuild.common.settings import HubFiles
 from enginebuild.core.job import Job
 from enginebuild.errors import StepError
 from enginebuild.pytorch import checkpoint, state_dicts
-from enginebuild.pytorch.sources import Loaded, source_file
+from enginebuild.pytorch.sources import Loaded, source_file, untraced
 
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
@@ -47,8 +47,9 @@ def load(description: Description, job: Job[object]) -> Loaded:
     if "weights" in description:
         path, label = source_file(description["weights"], job)
         job.phase(f"loading {label}")
-        state_dicts.load_into(module, checkpoint.read(path, label, allow_pickle=False), label, key=None)
-    elif args["pretrained"] and args.get("num_classes", 0) not in (0, module.pretrained_cfg.get("num_classes")):
+        content = checkpoint.read(untraced(path, job), label, allow_pickle=False)
+        return Loaded(module, transcript=state_dicts.load_into(module, content, label, key=None))
+    if args["pretrained"] and args.get("num_classes", 0) not in (0, module.pretrained_cfg.get("num_classes")):
         job.warn("`num_classes` is not that of the published weights, so the head is random: add `weights`")
     return Loaded(module)
 
