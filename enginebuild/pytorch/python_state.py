@@ -19,10 +19,15 @@ import torch
 
 from enginebuild.common import usercode
 from enginebuild.pytorch import transcript
+from enginebuild.pytorch.transcript import Gap
 
 _NOT_STATE = {"__builtins__", "__cached__", "__doc__", "__file__", "__firstlineno__", "__loader__", "__path__"}
 _NOT_STATE |= {"__spec__", "__warningregistry__", "_abc_impl"}
 """What Python keeps in modules and classes for itself. It differs between checkouts, or with a comment."""
+
+_MOST_OBJECTS = 1_000_000
+_MOST_BYTES = 1 << 28
+"""With more than these in arrays and other tensors, tracing may be quicker than hashing."""
 
 _TORCHSCRIPT = (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch.ScriptMethod, torch.ScriptObject)
 
@@ -31,17 +36,16 @@ class PythonState:
     """All that can be reached from a model: attributes, and the globals, closures and classes of the user's code."""
 
     def __init__(self, model: torch.nn.Module, weights: Iterable[torch.Tensor]) -> None:
-        self.gap: str | None = None
-        """Why the digest does not stand for the model, if it does not."""
+        """Raises Gap if no digest can stand for the model."""
         self.constants: dict[int, torch.Tensor] = {}
         """By id, the tensors whose values are in the digest."""
         self._weights = set(map(id, weights))
-        self._hash = hashlib.sha256()
+        self._bytes = 0
         self._storages: dict[int, int] = {}
-        self._walk(model)
-        self.digest = self._hash.hexdigest()
+        self.digest = hashlib.sha256(ascii(self._walk(model)).encode()).hexdigest()
 
-    def _walk(self, model: torch.nn.Module) -> None:
+    def _walk(self, model: torch.nn.Module) -> list[object]:
+        """A word for each object that is reached: a plain value, a type with its number of parts, or a repeat."""
         seen: dict[int, tuple[int, object]] = {}  # it holds each object, so that no id is used again
         waiting: list[Any] = [model]
         words: list[object] = []
@@ -56,7 +60,14 @@ class PythonState:
                 parts = self._parts(value)
                 words.append((type(value).__qualname__, len(parts)))
                 waiting += parts
-        self._hash.update(ascii(words).encode())
+                if len(words) + len(waiting) > _MOST_OBJECTS:
+                    raise Gap("the model's code holds too many objects to compare")
+        return words
+
+    def _count(self, size: int) -> None:
+        self._bytes += size
+        if self._bytes > _MOST_BYTES:
+            raise Gap("the model's code holds large arrays or tensors that are neither parameters nor buffers")
 
     def _parts(self, value: Any) -> list[Any]:
         kind = type(value)  # isinstance would run the code of a lazy module or a proxy
@@ -65,11 +76,11 @@ class PythonState:
         if issubclass(kind, torch.Tensor):
             return self._tensor_parts(value)
         if issubclass(kind, np.ndarray | np.generic):
+            self._count(value.nbytes)
             content = value.tolist() if value.dtype.hasobject else hashlib.sha256(value.tobytes()).digest()
             return [str(value.dtype), value.shape, content]
         if issubclass(kind, _TORCHSCRIPT):
-            self.gap = "TorchScript runs some of the model's code"
-            return []
+            raise Gap("TorchScript runs some of the model's code")
         if issubclass(kind, type | types.ModuleType | types.FunctionType):
             return _code_parts(value)
         if issubclass(kind, logging.Logger | types.CodeType | types.FrameType):
@@ -80,11 +91,11 @@ class PythonState:
 
     def _tensor_parts(self, tensor: torch.Tensor) -> list[Any]:
         if not transcript.is_ordinary(tensor) or tensor.is_meta:
-            self.gap = "the model has a tensor that is sparse, quantised, empty of values or of a class of its own"
-            return []
+            raise Gap("the model has a tensor that is sparse, quantised, on the meta device or of a class of its own")
         storage = self._storages.setdefault(tensor.untyped_storage().data_ptr(), len(self._storages))
         parts = [*transcript.layout(tensor), tensor.requires_grad, storage, vars(tensor)]
         if id(tensor) not in self._weights:
+            self._count(tensor.nbytes)
             self.constants[id(tensor)] = tensor
             values = tensor.detach().cpu().resolve_conj().resolve_neg().flatten()
             values = values.clone(memory_format=torch.contiguous_format)  # `numpy` would keep the original from growing

@@ -17,6 +17,8 @@ from typing import Any, TypeVar
 import torch
 from torch import overrides
 
+from enginebuild.common import faults
+
 Value = TypeVar("Value")
 
 PLAIN_TYPES = frozenset(
@@ -35,6 +37,10 @@ _Observer = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 """It is given a function of torch's with its arguments, and calls it."""
 
 
+class Gap(Exception):
+    """The weights may have a way into the graph that is not watched. The message says which."""
+
+
 class Transcript:
     """A digest of the calls of torch's functions that were watched, with their results."""
 
@@ -50,6 +56,15 @@ class Transcript:
     def give_up(self, reason: str) -> None:
         self.gap = self.gap or reason
 
+    @contextlib.contextmanager
+    def giving_up_on_errors(self) -> Iterator[None]:
+        """For code that looks at the user's objects. Whatever those are, it must not fail the export."""
+        try:
+            yield
+        except Exception as error:
+            faults.raise_if_machine_fault(error)
+            self.give_up(str(error) if isinstance(error, Gap) else repr(error))
+
     def admit(self, module: torch.nn.Module) -> None:
         """Give up on a module that would compute in another way if it were watched."""
         if any(isinstance(each, torch.nn.MultiheadAttention) for each in module.modules()):
@@ -57,7 +72,8 @@ class Transcript:
 
     def note_checkpoint(self, state: Mapping[str, Any]) -> None:
         """Note all of a state dict but the values of its tensors."""
-        self._note([(name, self._describe(value, name)) for name, value in state.items()])
+        with self.giving_up_on_errors():
+            self._note([(name, _describe(value, name)) for name, value in state.items()])
 
     def watch(self, action: Callable[[], Value]) -> Value:
         """Call `action`, and note its calls of torch's functions."""
@@ -78,32 +94,33 @@ class Transcript:
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
-        if name in _SIDE_DOORS or torch.jit.is_tracing():
-            self.give_up("the model's code calls " + (name if name in _SIDE_DOORS else "torch.jit.trace"))
-            return function(*args, **kwargs)
-        self._note([name, *(each for each in (*args, *kwargs.values()) if type(each) in PLAIN_TYPES)])
         try:
             result = function(*args, **kwargs)
         except Exception as error:
             self._note(error)
             raise
-        self._note(self._describe(result, name))
+        with self.giving_up_on_errors():
+            if name in _SIDE_DOORS or torch.jit.is_tracing():
+                raise Gap(f"the model's code calls `{name if name in _SIDE_DOORS else 'torch.jit.trace'}`")
+            arguments = [each for each in (*args, *kwargs.values()) if type(each) in PLAIN_TYPES]
+            self._note((name, arguments, _describe(result, name)))
         return result
-
-    def _describe(self, value: Any, origin: str) -> object:
-        if type(value) in PLAIN_TYPES:
-            return value
-        if is_ordinary(value):
-            return layout(value)
-        if isinstance(value, list | tuple):
-            return [self._describe(each, origin) for each in value]
-        if type(value) is dict:
-            return [self._describe(each, origin) for each in value.items()]
-        self.give_up(f"the model's code gets an object of type {type(value).__name__} from `{origin}`")
-        return None
 
     def _note(self, value: object) -> None:
         self._hash.update(f"{value!a}\n".encode())
+
+
+def _describe(value: Any, origin: str) -> object:
+    """All that Python can tell of a value without another call of torch's. `origin` says what gave it."""
+    if type(value) in PLAIN_TYPES:
+        return value
+    if is_ordinary(value):
+        return layout(value)
+    if isinstance(value, list | tuple):
+        return [_describe(each, origin) for each in value]
+    if type(value) is dict:
+        return [_describe(each, origin) for each in value.items()]
+    raise Gap(f"the model's code gets an object of type {type(value).__name__} from `{origin}`")
 
 
 def is_ordinary(value: Any) -> bool:

@@ -15,6 +15,8 @@ in; or, if the other files were locked for another spec, with those that its own
     SEEDS=200 pytest -m slow -n auto tests/e2e/test_sequences.py
 
 SHRINK=1 cuts each failure down to a short sequence, and PRODUCT=FOLDER tests another version of enginebuild.
+
+The last tests are of PyTorch models and their weights: see tests/sequences/weights.py.
 """
 
 import contextlib
@@ -26,6 +28,7 @@ from pathlib import Path
 import pytest
 
 from tests.project import linux_only
+from tests.sequences import weights
 from tests.sequences.actions import Writer
 from tests.sequences.commands import Launcher
 from tests.sequences.oracle import Oracle
@@ -117,3 +120,43 @@ def test_a_sequence_that_has_shown_a_fault(play, name):
     world = play([action.strip() for action in re.split("[;\n]", KNOWN[name].strip())])
     assert not world.faults, story(world)
     assert world.counts["manifest"]
+
+
+@pytest.fixture(scope="module")
+def player(tmp_path_factory):
+    return weights.Player(tmp_path_factory.mktemp("weights"))
+
+
+def test_new_weights_are_bound_to_the_kept_program_unless_the_code_takes_another_branch(player):
+    actions = ["make -j1", "set plain ones", "set patcher negative", "make -j1"]
+    assert player.play(actions) == [set(), {"plain"}]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("actions", "rebound"),
+    [
+        *((f"set {key} {weights.CHOICES[key][1]}; make", set()) for key in ("file", "module", "variable")),
+        ("damage; make", set()),
+        ("gc; make", set()),
+        ("make -B", set()),
+        ("make", {"plain", "patcher"}),
+    ],
+)
+def test_what_keeps_new_weights_from_the_kept_program(player, actions, rebound):
+    assert player.play(f"make; set plain other; set patcher other; {actions}".split("; ")) == [set(), rebound]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("habit", list(weights.HABITS)[1:])
+def test_code_that_learns_from_the_weights_is_traced_again(player, habit):
+    actions = f"set habit {habit}; make; set plain other; make; set plain negative; make".split("; ")
+    _, same_sign, other_sign = player.play(actions)
+    assert bool(same_sign) == (habit in ("wrap_branch", "wrap_fold"))
+    assert bool(other_sign) == (habit == "wrap_fold")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(max(1, SEEDS // 10)))
+def test_any_sequence_of_new_weights_gives_clean_exports(player, seed):
+    print(player.play(weights.write(seed)))
