@@ -47,7 +47,10 @@ def dynamo(traceable: Traceable, folder: Path) -> Bounds:
     """Export into `folder`. Every named dimension is left unbounded, so that no profile is in the step's key."""
     import onnx_ir
 
-    model, bounds = _through_keeper(traceable, traceable.keeper) if traceable.keeper else _trace(traceable)
+    from enginebuild.pytorch import speedups
+
+    with speedups.applied():
+        model, bounds = _through_keeper(traceable, traceable.keeper) if traceable.keeper else _trace(traceable)
     used = {value.name for value in model.graph.inputs if value.uses() or value.is_graph_output()}
     _check_inputs_are_used(traceable, used)
     _drop_metadata(model)
