@@ -248,16 +248,17 @@ class ModelTasks:
         step = self.step(kinds.EXPORT, params, origin.inputs, origin.reads, loads_torch=True)
         step.aliases = self.source.aliases
         step.warm_ups = warm_ups.for_export(self.source, origin, is_checked=not self.check_idle)
-        if "weights" in origin.torch:
-            step.by_product = self._export_with_any_weights(params, origin)
+        step.by_product = self._export_with_any_weights(params, origin)
         return Exported((yield from step.result()), origin)
 
-    def _export_with_any_weights(self, params: contracts.ExportParams, origin: Origin) -> Step[contracts.ExportFacts]:
-        """The export without its checkpoint, whether that is on this disk or fetched. See pytorch/kept.py."""
-        description = {**params["torch"]}
+    def _export_with_any_weights(self, params: contracts.ExportParams, origin: Origin) -> Step[object] | None:
+        """The export without its checkpoint, whose key is that of the traced program. See pytorch/kept.py."""
+        description: dict[str, object] = {**params["torch"]}
+        if "weights" not in description:
+            return None
         checkpoint = f"file:{description.pop('weights')}"
         reads = tuple(read for read in origin.reads if read != checkpoint)
-        step = self.step(kinds.EXPORT, params, {}, reads, loads_torch=True)
+        step = self.step(kinds.EXPORT, params, {}, reads, loads_torch=True)  # its one input would be the checkpoint
         step.params = {**params, "torch": description, "weights": "any"}
         return step
 

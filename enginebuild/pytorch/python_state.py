@@ -106,7 +106,7 @@ class PythonState:
 def _code_parts(code: Any) -> list[Any]:
     """What a module, a class or a function holds. One of a library's has only its name."""
     if isinstance(code, types.FunctionType):
-        parts = [code.__qualname__, code.__closure__]  # a library's decorator holds the user's function
+        parts: list[Any] = [code.__qualname__, code.__closure__]  # a decorator holds the function that it wraps
         if _is_users(code.__code__.co_filename):
             parts += [code.__defaults__, code.__kwdefaults__, vars(code), sys.modules.get(code.__module__)]
         return parts
