@@ -13,7 +13,7 @@ import copy
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from enginebuild.common.filenames import BY_PRODUCT
+from enginebuild.core.job import BY_PRODUCT
 from enginebuild.store import digests
 from enginebuild.store.result import Result
 
@@ -62,18 +62,10 @@ class ByProduct:
             earlier = self._given.trace
             if changed := [each for each, value in result.trace.items() if earlier.get(each, value) != value]:
                 return changed[0]
-            own = {each: value for each, value in result.trace.items() if not _is_part_of(each, earlier)}
+            # Each `imports` observation lists all that a run looked for, so those of the longer run replace these.
+            own = {each: value for each, value in result.trace.items() if not each.startswith("imports:")}
             merged = sorted((own | earlier).items())
             result.trace = {each: value for each, value in merged if each not in self._step.reads}
         if self._left_out.isdisjoint(observed):  # if not, the user's code has read what the key leaves out
             self._store.keep(self._key, Result({BY_PRODUCT: digest}, {}, result.trace))
         return None
-
-
-def _is_part_of(observation: str, trace: Collection[str]) -> bool:
-    """Whether this is `imports:PATH:a`, and the trace has `imports:PATH:a,b`. A run that does less imports less."""
-    if not observation.startswith("imports:"):
-        return False
-    folder, _, modules = observation.rpartition(":")
-    others = (other.rpartition(":") for other in trace)
-    return any(folder == place and set(modules.split(",")) <= set(names.split(",")) for place, _, names in others)

@@ -16,6 +16,9 @@ from enginebuild.common.contracts import Context
 
 Params_co = TypeVar("Params_co", covariant=True)
 
+BY_PRODUCT = "by-product"
+"""The name of an input, and of a file in `out` that is no part of the result. See by_products.py."""
+
 
 @dataclass(frozen=True)
 class Job(Generic[Params_co]):

@@ -19,8 +19,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir
 
-from enginebuild.common.filenames import BY_PRODUCT
-from enginebuild.core.job import Job
+from enginebuild.core.job import BY_PRODUCT, Job
 from enginebuild.pytorch import ir_files
 from enginebuild.pytorch.call import Flat, Outputs
 from enginebuild.pytorch.python_state import PythonState

@@ -5,8 +5,7 @@ import torch
 
 from enginebuild.accuracy.cases import Arrays
 from enginebuild.common.contracts import ExportFacts, ExportParams, TensorInfo, TorchInput
-from enginebuild.common.filenames import BY_PRODUCT
-from enginebuild.core.job import Job
+from enginebuild.core.job import BY_PRODUCT, Job
 from enginebuild.errors import StepError
 from enginebuild.pytorch import call, detectors, loading, programs
 from enginebuild.pytorch.attempts import Attempts

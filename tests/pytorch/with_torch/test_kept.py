@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import nn
 
-from enginebuild.common.filenames import BY_PRODUCT
+from enginebuild.core.job import BY_PRODUCT
 from enginebuild.steps import export
 from tests import jobs
 
