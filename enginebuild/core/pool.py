@@ -205,9 +205,12 @@ class Pool:
                 return reply
             keys.pop()  # start from fewer warm-ups
 
-    def retire_idle(self) -> None:
-        """End the idle workers and the warm processes, which frees their memory."""
+    def retire_warm(self) -> None:
+        """End the warm processes. Later steps do their warm-ups again."""
         self._warm.retire()
+
+    def retire_idle(self) -> None:
+        """End the idle workers, which frees their memory."""
         with self._mutex:
             while self._idle:
                 worker, _ = self._idle.popitem()
@@ -220,6 +223,7 @@ class Pool:
             for worker in self._busy:
                 worker.kill()
         self.retire_idle()
+        self.retire_warm()
 
     def _serve(
         self, setup: _Setup, order: Order, start: Start, timeout: float | None, on_phase: Callable[[str], None]

@@ -269,6 +269,7 @@ class Scheduler:
         runner = self.cache.runner  # made in this thread, so that there is only one
         if queued.alone:
             runner.pool.retire_idle()
+            runner.pool.retire_warm()
         report.started = time.time()
         if keyed.step.function and keyed.step.cache != "only":
             self.journal.note_started(report.name.id, keyed.key)
@@ -300,7 +301,7 @@ class Scheduler:
             running.restarts += 1
             self.listener.warn(f"{report.name.id}: {ending}, so it starts again")
             self.cache.observer.forget()
-            self.cache.runner.pool.retire_idle()  # a warm process may have read the input before the edit
+            self.cache.runner.pool.retire_warm()  # a warm process may have read the input before the edit
             self._look_up_again([running, *others], report.name)
         elif isinstance(ending, Lost):
             self._lost_a_blob = True
