@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tarfile
 
 import onnx
@@ -20,7 +21,7 @@ from tests import models, tritonserver
 from tests.keys import golden, revisions
 from tests.project import REPO, Project
 
-RELEASES = ["91e2b92", "0744e52"]
+RELEASES = ["91e2b92", "0744e52", "456c175"]
 """The commits whose caches, lock files and remotes must keep giving the same engines."""
 
 
@@ -119,8 +120,8 @@ def released(request, tmp_path_factory):
     old = {"PYTHONPATH": os.pathsep.join([str(folder / "release"), project.env["PYTHONPATH"]])}
     steps = project.run("lock", "--json", "--remote", folder / "remote", env=old).steps
     assert steps["adapt:adapted:fp32:ada"]["status"] == "built"
-    journal = json.loads((project / "build/.enginebuild/journal.json").read_text())
-    assert journal["steps"]["prepare:m"]["record"]["revision"] < kinds.PREPARE.revision  # so that release ran
+    which = [sys.executable, "-c", "import enginebuild; print(enginebuild.__file__)"]
+    assert str(folder / "release") in subprocess.check_output(which, cwd=project.root, env=project.env | old, text=True)
     return project
 
 
