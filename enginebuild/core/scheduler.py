@@ -17,8 +17,8 @@ from enginebuild.core.cache import Cache, Edited, Keyed, Obtained
 from enginebuild.core.journal import Journal, entry_id
 from enginebuild.core.report import Listener, Report, Status, StepListener
 from enginebuild.core.step import Name, Step
-from enginebuild.core.task import Abandon, Recipe, Skip, Task
-from enginebuild.core.trials import Trials
+from enginebuild.core.task import Abandon, Recipe, Skip, Task, longest_paths
+from enginebuild.core.trials import Trial, Trials
 from enginebuild.errors import Crash, Error, MachineFailure, StepError, Unavailable, UsageError
 from enginebuild.store.local import Lost
 from enginebuild.store.result import Result
@@ -55,7 +55,7 @@ class _Running:
     has_crashed: bool
     restarts: int
 
-    def __init__(self, task: Task[object], recipe: Recipe[object], trial: _Trial | None = None) -> None:
+    def __init__(self, task: Task[object], recipe: Recipe[object], trial: Trial[_Running] | None = None) -> None:
         self.task = task
         self.recipe = recipe
         self.trial = trial
@@ -65,15 +65,6 @@ class _Running:
     def next_entry_id(self, step: Step[object]) -> str:
         step_id = (step.name or self.task.name).id
         return entry_id(step_id, self.steps.count((step_id, step.attempt)) + 1, step.attempt)
-
-
-class _Trial(NamedTuple):
-    """Where a trial's recipe belongs."""
-
-    trials: Trials[Any]
-    place: int
-    waiting: _Running
-    """The recipe that goes on once all of them have ended."""
 
 
 class Scheduler:
@@ -182,8 +173,8 @@ class Scheduler:
             while True:
                 step = recipe.throw(answer) if isinstance(answer, Error) else recipe.send(answer)
                 if isinstance(step, Trials):
-                    for place, each in enumerate(step.recipes):
-                        self._resume(_Running(running.task, each, _Trial(step, place, running)), None)
+                    for trial in step.begin(running):
+                        self._resume(_Running(running.task, trial.recipe, trial), None)
                     return
                 if step.is_peek:
                     answer = self.cache.find(self.cache.keyed(step), self.journal.last(running.next_entry_id(step)))
@@ -214,8 +205,8 @@ class Scheduler:
             else:
                 self._fail(self._report(running.task.name), running.keyed if running.steps else None, error)
 
-    def _end_trial(self, trial: _Trial, ending: object) -> None:
-        if trial.trials.end(trial.place, ending):
+    def _end_trial(self, trial: Trial[_Running], ending: object) -> None:
+        if trial.end(ending):
             self._resume(trial.waiting, None)
 
     def _enter(self, running: _Running, step: Step[object]) -> None:
@@ -397,12 +388,9 @@ class Scheduler:
     def _fail_step(self, running: _Running, error: Exception) -> Error | None:
         """Note that a recipe's step has failed. Returns what to throw into it, or None if it is not to go on."""
         report = running.report
-        if running.trial and isinstance(error, StepError) and not isinstance(error, MachineFailure):
-            report.status = "skipped"
-            report.reasons = [str(error)]
+        if running.trial and (lost := running.trial.lose(report, error, self.listener)):
             report.log = self._log(running.keyed)
-            self.listener.set_back(report, str(error).partition("\n")[0])
-            return error
+            return lost
         self._fail(report, running.keyed, error)
         if running.trial:  # what the trials came to would depend on the state of the machine
             self._fail(self._report(running.task.name), None, StepError(f"{report.name.id} failed"))
@@ -433,10 +421,5 @@ class Scheduler:
         return str(path) if path.exists() else None
 
     def _priority(self, task: Task[object]) -> float:
-        """The seconds along the longest path from `task` to the end of the build."""
-        if not self._priorities:
-            durations = self._durations()
-            for each in reversed(self._tasks):
-                after = max((self._priorities[follower] for follower in self._followers[each]), default=0.0)
-                self._priorities[each] = durations.get(each.name.id, each.cost) + after
+        self._priorities = self._priorities or longest_paths(self._tasks, self._durations())
         return self._priorities[task]

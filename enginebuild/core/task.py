@@ -69,3 +69,14 @@ def ordered(goals: Iterable[Task[object]]) -> list[Task[object]]:
 
     visit(goals)
     return list(found)
+
+
+def longest_paths(tasks: list[Task[object]], durations: dict[str, float]) -> dict[Task[object], float]:
+    """The seconds from the start of each task to the end of the build. `tasks` are listed after their needs."""
+    after = dict.fromkeys(tasks, 0.0)
+    found = {}
+    for task in reversed(tasks):
+        found[task] = durations.get(task.name.id, task.cost) + after[task]
+        for need in task.needs:
+            after[need] = max(after[need], found[task])
+    return found
