@@ -1,14 +1,14 @@
-"""The C modules behind `hashlib`, `signal`, `sqlite3` and `threading`, for a build with nothing to do.
+"""The C modules behind `hashlib`, `signal` and `threading`, for a build with nothing to do.
 
-Those four also load OpenSSL, make enums and classes, and import datetime, which is a tenth of such a build. The C
-modules are CPython's own, and have all that we use. Where one is missing, and for mypy, the public one serves.
+Those three also load OpenSSL and make many classes, which is nearly a tenth of such a build. The C modules are
+CPython's own, and have all that we use. Where one is missing, and for mypy, the public one serves.
 """
 
 import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-__all__ = ["Lock", "RLock", "sha256", "signal", "sqlite3"]
+__all__ = ["Lock", "RLock", "sha256", "signal"]
 
 
 def _first_of(*names: str) -> ModuleType:
@@ -22,7 +22,6 @@ def _first_of(*names: str) -> ModuleType:
 
 if TYPE_CHECKING:
     import signal
-    import sqlite3
     from hashlib import sha256
     from threading import Lock, RLock
 else:
@@ -30,6 +29,5 @@ else:
     from _thread import allocate_lock as Lock
 
     signal = _first_of("_signal", "signal")
-    sqlite3 = _first_of("_sqlite3", "sqlite3")
     sha256 = _first_of("_sha256", "_sha2", "hashlib").sha256
     """It is several times slower than OpenSSL's, so it is only for short data."""

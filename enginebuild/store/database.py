@@ -19,9 +19,14 @@ import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from enginebuild.common.light import Lock, sqlite3
+from enginebuild.common.light import Lock
+
+if TYPE_CHECKING:
+    import sqlite3
+else:
+    import _sqlite3 as sqlite3  # all of sqlite3 but its adapters for dates, which are slow to import
 
 T = TypeVar("T")
 Access = Literal["read", "write"]

@@ -95,7 +95,7 @@ def test_without_error_codes_only_corruption_costs_the_records(database, warning
     database.set("name", 1)
     database.close()
     with monkeypatch.context() as patch:
-        patch.setattr(sqlite3, "connect", fail)
+        patch.setattr("enginebuild.store.database.sqlite3.connect", fail)
         assert database.get("name") is None
         database.set("other", 2)
     assert database.get("name") == (None if is_corrupt else 1)

@@ -138,7 +138,7 @@ def test_gc_removes_nothing_while_the_records_cannot_be_read(store, three_ages, 
     def refuse(*args, **options):
         raise sqlite3.OperationalError("locking protocol")
 
-    monkeypatch.setattr(sqlite3, "connect", refuse)
+    monkeypatch.setattr("enginebuild.store.database.sqlite3.connect", refuse)
     with pytest.raises(Error, match="nothing was removed"):
         upkeep.collect(store, None, None)
     assert blobs_left(store) == {"old", "middle", "new"}
