@@ -100,8 +100,8 @@ class Transcript:
             self._note(error)
             raise
         with self.giving_up_on_errors():
-            if name in _SIDE_DOORS or torch.jit.is_tracing():
-                raise Gap(f"the model's code calls `{name if name in _SIDE_DOORS else 'torch.jit.trace'}`")
+            if name in _SIDE_DOORS:
+                raise Gap(f"the model's code calls `{name}`")
             arguments = [each for each in (*args, *kwargs.values()) if type(each) in PLAIN_TYPES]
             self._note((name, arguments, _describe(result, name)))
         return result
@@ -139,9 +139,12 @@ class _Observing(overrides.TorchFunctionMode):  # type: ignore[misc]
         self._observer = observer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling() or self._transcript.gap:
-            return func(*args, **(kwargs or {}))
-        return self._observer(func, args, kwargs or {})
+        if not torch.compiler.is_dynamo_compiling():
+            if torch.jit.is_tracing():  # it notes the line of each call, and fails if two traces differ in that
+                self._transcript.give_up("the model's code calls `torch.jit.trace`")
+            if not self._transcript.gap:
+                return self._observer(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager

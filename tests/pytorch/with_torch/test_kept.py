@@ -184,6 +184,11 @@ def test_extra_state_in_the_checkpoint_is_no_weight(run, tmp_path):
     assert run(3, kept, HasExtraState, _extra_state=7)[2]
 
 
+def test_a_wrap_that_is_watched_may_trace_the_model_itself(run, tmp_path):
+    kept, _, _ = run(2, tmp_path, wrap=lambda net: torch.jit.trace(net.conv, torch.ones(2, 2, 3)))
+    assert [file.name for file in kept.iterdir()] == ["model.onnx"]
+
+
 @slow
 def test_a_kept_program_of_another_version_is_passed_over(run, tmp_path):
     kept, files, _ = run(2, tmp_path)
