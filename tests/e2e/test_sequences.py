@@ -128,8 +128,8 @@ def player(tmp_path_factory):
 
 
 def test_new_weights_are_bound_to_the_kept_program_unless_the_code_takes_another_branch(player):
-    actions = ["make -j1", "set plain ones", "set patcher negative", "make -j1"]
-    assert player.play(actions) == [set(), {"plain"}]
+    actions = ["start -j1", "set plain ones", "set patcher negative", "make -j1"]
+    assert player.play(actions) == [{"plain"}]
 
 
 @pytest.mark.slow
@@ -140,18 +140,19 @@ def test_new_weights_are_bound_to_the_kept_program_unless_the_code_takes_another
         ("damage; make", set()),
         ("gc; make", set()),
         ("make -B", set()),
-        ("make", {"plain", "patcher"}),
+        ("set name renamed; make", {"plain", "patcher"}),
+        ("set deps yes; make; set plain ones; set patcher ones; make", {"plain"}),
     ],
 )
 def test_what_keeps_new_weights_from_the_kept_program(player, actions, rebound):
-    assert player.play(f"make; set plain other; set patcher other; {actions}".split("; ")) == [set(), rebound]
+    assert player.play(f"start; set plain other; set patcher other; {actions}".split("; "))[-1] == rebound
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("habit", list(weights.HABITS)[1:])
 def test_code_that_learns_from_the_weights_is_traced_again(player, habit):
-    actions = f"set habit {habit}; make; set plain other; make; set plain negative; make".split("; ")
-    _, same_sign, other_sign = player.play(actions)
+    actions = f"set habit {habit}; start; set plain other; make; set plain negative; make".split("; ")
+    same_sign, other_sign = player.play(actions)
     assert bool(same_sign) == (habit in ("wrap_branch", "wrap_fold"))
     assert bool(other_sign) == (habit == "wrap_fold")
 

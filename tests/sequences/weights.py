@@ -3,7 +3,7 @@
 Model `plain` has a habit, by which its code may learn something from the weights. Model `patcher` changes torch itself,
 which must never reach `plain`. Both read a file, a module and a variable only while they are traced.
 
-An action is `set KEY VALUE`, `make FLAG...`, `gc` or `damage`.
+An action is `set KEY VALUE`, `make FLAG...`, `gc` or `damage`. `start` is a `make` that is not compared.
 """
 
 import json
@@ -30,6 +30,8 @@ HABITS = {
 WEIGHTS = ("positive", "other", "negative", "ones")
 """The first two take the same branches. The optimiser merges the tensors of the last, which are equal."""
 CHOICES = {"plain": WEIGHTS, "patcher": WEIGHTS, "habit": tuple(HABITS), "file": "23", "module": "57", "variable": "19"}
+CHOICES |= {"name": ("patcher", "renamed"), "deps": ("no", "yes")}
+"""`name` is that of the checkpoint of `patcher`, and `deps` says whether it is under `deps` too."""
 DEFAULT = {key: values[0] for key, values in CHOICES.items()}
 
 NET = """
@@ -112,6 +114,8 @@ class Player:
             verb, *words = action.split()
             if verb == "set":
                 state[words[0]] = words[1]
+            elif verb == "start":
+                _make(project, state, MODELS, *words)
             elif verb == "gc":
                 project.run("cache", "gc", "--max-size", "1")
             elif verb == "damage":
@@ -127,7 +131,7 @@ class Player:
         return rebound
 
     def _clean_build(self, state, model):
-        others = ["patcher"] if model == "plain" else ["plain", "habit"]
+        others = ["patcher", "name", "deps"] if model == "plain" else ["plain", "habit"]
         alone = state | {key: DEFAULT[key] for key in others}
         key = (model, *alone.values())
         if key not in self._clean:
@@ -154,10 +158,12 @@ def _make(project, state, models, *flags):
     code = {"plain": (f"net.py:{factory}", wrap and f"net.py:{wrap}"), "patcher": ("patcher.py:Net", "patcher.py:wrap")}
     spec = {}
     for model in models:
-        project.write(f"{model}.safetensors", _checkpoint(state[model]))
+        file = f"{state['name'] if model == 'patcher' else model}.safetensors"
+        project.write(file, _checkpoint(state[model]))
         factory, wrap = code[model]
-        spec[model] = torch_model(factory, torch={"weights": f"{model}.safetensors"}, export={})
+        spec[model] = torch_model(factory, torch={"weights": file}, export={})
         spec[model] |= {"wrap": wrap} if wrap else {}
+        spec[model] |= {"deps": [file]} if model == "patcher" and state["deps"] == "yes" else {}
     project.spec(spec, targets={"ada": ADA})
     return project.make("--until", "onnx", "--no-check", *flags, env={"FACTOR": state["variable"]})
 
