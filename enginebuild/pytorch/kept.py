@@ -64,10 +64,12 @@ class Keeper:
         if not content.startswith(self._header):
             print("the kept program does not suit: more than the values of the parameters and buffers has changed")
             return None
-        program = self._read(content)
-        shutil.copyfile(self._given, self._kept)
-        print("the kept program is used, so the model is not traced")
-        return program
+        with self._transcript.giving_up_on_errors():  # an error would send the export on to its next attempt
+            program = self._read(content)
+            shutil.copyfile(self._given, self._kept)
+            print("the kept program is used, so the model is not traced")
+            return program
+        return None
 
     def watch_tracing(self, forward: Callable[[], Outputs]) -> Outputs:
         """Call `forward` for the exporter, and look out for real tensors, whose values may get into the graph."""

@@ -160,4 +160,6 @@ def test_code_that_learns_from_the_weights_is_traced_again(player, habit):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(max(1, SEEDS // 10)))
 def test_any_sequence_of_new_weights_gives_clean_exports(player, seed):
-    print(player.play(weights.write(seed)))
+    rebound = player.play(weights.write(seed))
+    print(f"seed {seed} took the kept programs of {rebound}")
+    assert any(rebound)

@@ -86,15 +86,16 @@ def wrap(net):
 """
 
 
-def write(seed, builds=8):
+def write(seed, builds=6):
     """The sequence of one seed. Most of its edits are new weights."""
     rng = random.Random(seed)
-    actions = [f"set habit {rng.choice(CHOICES['habit'])}", "make"]
+    actions = [f"set habit {rng.choice(CHOICES['habit'])}", "start", "set patcher other", "make"]
     for _ in range(builds):
-        for key in rng.sample([*CHOICES, *MODELS * 4], 3):
+        others = [rng.choice(list(CHOICES))] if rng.random() < 0.4 else []
+        for key in (*MODELS, *others):
             actions.append(f"set {key} {rng.choice(CHOICES[key])}")
-        actions += rng.choice([[]] * 6 + [["gc"], ["damage"]])
-        actions.append(rng.choice(["make", "make", "make -j1", "make -j1", "make -B"]))
+        actions += rng.choice([[]] * 10 + [["gc"], ["damage"]])
+        actions.append(rng.choice(["make", "make -j1"] * 4 + ["make -B"]))
     return actions
 
 

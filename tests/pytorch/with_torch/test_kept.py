@@ -190,7 +190,8 @@ def test_a_wrap_that_is_watched_may_trace_the_model_itself(run, tmp_path):
 
 
 @slow
-def test_a_kept_program_of_another_version_is_passed_over(run, tmp_path):
+@pytest.mark.parametrize(("old", "new"), [(b'"version": 1', b'"version": 0'), (b'"names"', b'"')])
+def test_a_kept_program_of_another_version_or_form_is_passed_over(run, tmp_path, old, new):
     kept, files, _ = run(2, tmp_path)
-    (kept / BY_PRODUCT).write_bytes((kept / BY_PRODUCT).read_bytes().replace(b'"version": 1', b'"version": 0', 1))
+    (kept / BY_PRODUCT).write_bytes((kept / BY_PRODUCT).read_bytes().replace(old, new, 1))
     assert run(2, kept)[1:] == (files, True)
