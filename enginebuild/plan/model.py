@@ -127,7 +127,7 @@ class ModelTasks:
             reads = (*data_set.reads, *reads)
             runs_user_code = runs_user_code or data_set.runs_code
         if runs_user_code:
-            reads = (*reads, *code_reads(*user_code), *self.source.declared_reads)
+            reads = (*reads, *code_reads(*user_code), *self._declared_reads)
         python = self.machine.python(self.model.python if runs_user_code else None)
         step = kind.step(python, params, inputs, reads, runs_user_code=runs_user_code)
         step.context = {"model": self.model.name}
@@ -169,7 +169,7 @@ class ModelTasks:
         step = self.step(kinds.REFERENCE, params, inputs, reads, loads_torch="torch" in params, data_set=data_set)
         step.traced = step.traced or "path" in params  # to find the ONNX file's side files
         if origin and "torch" in params:
-            step.warm_ups = warm_ups.for_reference(self.source, origin)
+            step.warm_ups = warm_ups.for_reference(self.source, origin, self._declared_reads)
         step.cache = self.check_cache
         step.aliases = {**self.source.aliases, "signature": "", "samples.files": "", "sizes": "checked sizes"}
         step.aliases |= {"samples.preprocess": "preprocess", "samples.profiles": "the profiles"}
@@ -247,7 +247,7 @@ class ModelTasks:
         }
         step = self.step(kinds.EXPORT, params, origin.inputs, origin.reads, loads_torch=True)
         step.aliases = self.source.aliases
-        step.warm_ups = warm_ups.for_export(self.source, origin, is_checked=not self.check_idle)
+        step.warm_ups = warm_ups.for_export(self.source, origin, self._declared_reads, is_checked=not self.check_idle)
         step.by_product = self._export_with_any_weights(params, origin)
         return Exported((yield from step.result()), origin)
 
@@ -276,7 +276,7 @@ class ModelTasks:
         if origin.path:
             params["path"] = origin.path
         surgery = self.model.graph.get("surgery", [])
-        step = self.step(kinds.PREPARE, params, origin.inputs, origin.reads + self.source.declared_reads, surgery)
+        step = self.step(kinds.PREPARE, params, origin.inputs, origin.reads + self._declared_reads, surgery)
         step.traced = step.traced or "path" in params  # to find the ONNX file's side files
         return self.prepared((yield from step.result()), origin, {})
 
@@ -341,3 +341,9 @@ class ModelTasks:
         if calibration and calibration != self.model.samples:
             used["calibration"] = calibration
         return used
+
+    @cached_property
+    def _declared_reads(self) -> tuple[str, ...]:
+        """Observations of the model's `deps` and `env`."""
+        files = [f"file:{file}" for file in data.matching(self.machine.matcher, self.model.deps, hidden=True)]
+        return (*files, *(f"env:{name}" for name in self.model.env))

@@ -26,17 +26,17 @@ _EXPORTER: WarmUp = {
 """What torch's dynamo exporter imports when it is first called."""
 
 
-def for_export(source: SourceLocation, origin: Origin, is_checked: bool) -> list[WarmUp]:
-    """`is_checked` says whether a reference may follow, which then needs the same model."""
+def for_export(source: SourceLocation, origin: Origin, declared: tuple[str, ...], is_checked: bool) -> list[WarmUp]:
+    """`declared` has the model's `deps` and `env`. `is_checked` says whether a reference may need the same model."""
     if _runs_user_code(source):
-        return [*_libraries(source), _model(source, origin)] if is_checked else _libraries(source)
+        return [*_libraries(source), _model(source, origin, declared)] if is_checked else _libraries(source)
     if source.model.export.get("exporter") == "torchscript":
         return _libraries(source)
     return [*_libraries(source), _EXPORTER]
 
 
-def for_reference(source: SourceLocation, origin: Origin) -> list[WarmUp]:
-    return [*_libraries(source), _model(source, origin) if _runs_user_code(source) else _REFERENCE]
+def for_reference(source: SourceLocation, origin: Origin, declared: tuple[str, ...]) -> list[WarmUp]:
+    return [*_libraries(source), _model(source, origin, declared) if _runs_user_code(source) else _REFERENCE]
 
 
 def _runs_user_code(source: SourceLocation) -> bool:
@@ -50,11 +50,11 @@ def _libraries(source: SourceLocation) -> list[WarmUp]:
     return [_TORCH, {"imports": source.library_modules, "traced": True}]
 
 
-def _model(source: SourceLocation, origin: Origin) -> WarmUp:
+def _model(source: SourceLocation, origin: Origin, declared: tuple[str, ...]) -> WarmUp:
     return {
         "function": "enginebuild.pytorch.loading:warm_up",
         "params": origin.torch,
         "traced": True,
         "owner": [source.model.name, {name: result.files for name, result in origin.inputs.items()}],
-        "reads": origin.reads + source.declared_reads,
+        "reads": origin.reads + declared,
     }

@@ -98,7 +98,7 @@ def _fake_python():
     return python
 
 
-def _fake_run(runner, step, log, listener):
+def _fake_run(runner, step, log, listener, reads):
     """Each file holds only the names of its step and model, so a changed key changes no key after it."""
     kind = step.function.rpartition(".")[2]
     model = step.context.get("model")

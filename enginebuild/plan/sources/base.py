@@ -10,7 +10,7 @@ from enginebuild.common.tuples import NamedTuple
 from enginebuild.core.step import Name, Step
 from enginebuild.core.task import Recipe, Task
 from enginebuild.errors import Unavailable
-from enginebuild.plan import data, kinds
+from enginebuild.plan import kinds
 from enginebuild.spec.resolved import code_files
 
 if TYPE_CHECKING:
@@ -59,12 +59,6 @@ class SourceLocation:
     def library_modules(self) -> tuple[str, ...]:
         """What loading it imports before any code of the user's can run. Empty if it begins with such code."""
         return ()
-
-    @cached_property
-    def declared_reads(self) -> tuple[str, ...]:
-        """Observations of the model's `deps` and `env`."""
-        files = [f"file:{file}" for file in data.matching(self.machine.matcher, self.model.deps, hidden=True)]
-        return (*files, *(f"env:{name}" for name in self.model.env))
 
     def fetch_task(self) -> Task[Result[FetchFacts]] | None:
         """None if the source is on this disk."""
