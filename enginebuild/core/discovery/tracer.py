@@ -38,6 +38,8 @@ _EDITED = "edited"
 """A witness's value that no observation has, so that the parent rejects the result."""
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_TRUNC | os.O_EXCL | os.O_CREAT
+_FREQUENT_EVENTS = frozenset({"builtins.id", "object.__getattr__", "sys._getframe"})
+"""Audit events of no interest, which torch raises millions of times as it traces."""
 _MAX_TEXT_BYTES = 1 << 20
 """A larger file is not searched for the path of the spec's folder."""
 
@@ -265,6 +267,8 @@ def _report(handler: _Handler, subject: object) -> None:
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event in _FREQUENT_EVENTS:
+        return
     if event == "open":
         name, _mode, flags = args[:3]
         if flags & _WRITE_FLAGS:
