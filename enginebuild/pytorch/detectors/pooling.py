@@ -8,7 +8,6 @@ moved to its own.
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from enginebuild.pytorch.detectors.boxes import Size, constant
 
@@ -57,8 +56,21 @@ def _levels(mapper: Any, corners: torch.Tensor) -> torch.Tensor:
 
 
 def _one_below_the_other(maps: list[torch.Tensor]) -> torch.Tensor:
+    """The pixels are gathered with their channels last, which is how convolutions write them and RoiAlign reads them.
+
+    If the maps are padded and joined as they are, TensorRT stores each channel apart, and RoiAlign is much slower.
+    """
     width = max(each.shape[3] for each in maps) + _BORDER
-    return torch.cat([functional.pad(each, (0, width - each.shape[3], 0, _BORDER), "replicate") for each in maps], 2)
+    sources = []
+    start = 0
+    for each in maps:
+        level_height, level_width = each.shape[2:]
+        rows = torch.arange(level_height + _BORDER, device=each.device).clamp(max=level_height - 1)
+        columns = torch.arange(width, device=each.device).clamp(max=level_width - 1)
+        sources.append(start + rows[:, None] * level_width + columns)
+        start += level_height * level_width
+    pixels = torch.cat([each.permute(0, 2, 3, 1).flatten(1, 2) for each in maps], 1)
+    return pixels.index_select(1, torch.cat(sources).flatten()).unflatten(1, (-1, width)).permute(0, 3, 1, 2)
 
 
 def _pool_joined(

@@ -19,6 +19,9 @@ ROI_ALIGN = Rewrite("roi_align", "RoiAlign becomes a weighted sum of gathered pi
 _SAMPLES_NEAR_A_PIXEL = 5
 """With no `sampling_ratio`, a bin's samples are over half a pixel apart. So this many in a row span a pixel's reach."""
 
+_MOST_UNROLLED = 2
+"""Up to this `sampling_ratio`, each sample has nodes of its own. TensorRT is slow to reduce over a short inner axis."""
+
 
 class _Bins(NamedTuple):
     """How the boxes are divided along one axis, in pixels of the feature map. All are float32."""
@@ -66,17 +69,22 @@ def _onto_map(write: NodeWriter, positions: gs.Tensor, map_length: gs.Tensor) ->
     return write("Min", write("Max", positions, 0), write("Sub", map_length, 1)), outside
 
 
-def _neighbours(write: NodeWriter, bins: _Bins, ratio: int, new_axes: list[int]) -> list[_Neighbour]:
-    """The pixels before and after each sample. They are [boxes, bins, ratio], unsqueezed at `new_axes`."""
-    offsets = write("Div", write("Mul", bins.size, np.arange(ratio, dtype=np.float32) + 0.5), ratio)
-    positions = write("Unsqueeze", write("Add", bins.starts, offsets), axes=new_axes)
-    positions, outside = _onto_map(write, positions, bins.map_length)
-    before = write("Floor", positions)
-    fraction = write("Sub", positions, before)
-    return [
-        _Neighbour(write.cast(before, np.int32), write("Where", outside, 0, write("Sub", 1, fraction))),
-        _Neighbour(write.cast(write("Ceil", positions), np.int32), write("Where", outside, 0, fraction)),
-    ]
+def _neighbours(write: NodeWriter, bins: _Bins, ratio: int, share: float, new_axes: list[int]) -> list[_Neighbour]:
+    """The pixels before and after each sample, whose weights add up to `share`.
+
+    They are [boxes, bins, samples], unsqueezed at `new_axes`. Each has either one sample of a bin, or all.
+    """
+    centres = np.arange(ratio, dtype=np.float32) + 0.5
+    found = []
+    for samples in np.split(centres, ratio if ratio <= _MOST_UNROLLED else 1):
+        offsets = write("Div", write("Mul", bins.size, samples), ratio)
+        positions = write("Unsqueeze", write("Add", bins.starts, offsets), axes=new_axes)
+        positions, outside = _onto_map(write, positions, bins.map_length)
+        before = write("Floor", positions)
+        fraction = write("Mul", write("Sub", positions, before), share)
+        for pixel, weight in ((before, write("Sub", share, fraction)), (write("Ceil", positions), fraction)):
+            found.append(_Neighbour(write.cast(pixel, np.int32), write("Where", outside, 0, weight)))
+    return found
 
 
 def _has_fixed_samples(node: gs.Node) -> bool:
@@ -88,6 +96,9 @@ def fixed_samples(node: gs.Node, write: NodeWriter) -> gs.Tensor:
     """The map becomes a table with a row for each pixel, so that one Gather reads all channels of a pixel together."""
     x, _, images = node.inputs
     ratio = node.attrs["sampling_ratio"]
+    # In max mode ONNX takes the largest of the four weighted pixels, and not their sum.
+    is_max = node.attrs.get("mode") == "max"
+    share = 1 if is_max else 1 / ratio
     down, across = _bins(node, write)
     table = write("Flatten", write("Transpose", x, perm=[0, 2, 3, 1]), axis=3)
     height = write.cast(down.map_length, np.int32)
@@ -95,18 +106,20 @@ def fixed_samples(node: gs.Node, write: NodeWriter) -> gs.Tensor:
     first_rows = write("Unsqueeze", write("Mul", write.cast(images, np.int32), height), axes=[1, 2, 3, 4])
 
     # The axes are: boxes, bins down, bins across, samples down, samples across, and at last channels.
-    columns = _neighbours(write, across, ratio, new_axes=[1, 3])
+    columns = _neighbours(write, across, ratio, share, new_axes=[1, 3])
     terms = []
-    for row in _neighbours(write, down, ratio, new_axes=[2, 4]):
+    for row in _neighbours(write, down, ratio, share, new_axes=[2, 4]):
         row_start = write("Mul", write("Add", first_rows, row.index), width)
         for column in columns:
             pixels = write("Gather", table, write("Add", row_start, column.index))
             weight = write.cast(write("Mul", row.weight, column.weight), nodes.dtype(x))
             terms.append(write("Mul", pixels, write("Unsqueeze", weight, axes=[5])))
 
-    # In max mode ONNX takes the largest of the four weighted pixels, and not their sum.
-    combine, pool = ("Max", "ReduceMax") if node.attrs.get("mode") == "max" else ("Add", "ReduceMean")
-    pooled = write(pool, reduce(partial(write, combine), terms), axes=[3, 4], keepdims=0)
+    pooled = reduce(partial(write, "Max" if is_max else "Add"), terms)
+    if ratio <= _MOST_UNROLLED:
+        pooled = write("Squeeze", pooled, axes=[3, 4])
+    else:
+        pooled = write("ReduceMax" if is_max else "ReduceSum", pooled, axes=[3, 4], keepdims=0)
     return write("Transpose", pooled, perm=[0, 3, 1, 2])
 
 
