@@ -376,6 +376,8 @@ class AdaptParams(TypedDict):
     """fp32 has been tried for these nodes, in vain."""
     after_miss: NotRequired[Literal[True]]
     """Nothing was refused, but the engine was wrong on a GPU. So every rewrite that keeps the results is made."""
+    without_tf32: NotRequired[Literal[True]]
+    """The spec turns TF32 off and the builder can't, so every fp32 product is split. Nothing need have been refused."""
 
 
 class AdaptFacts(GraphFacts):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from enginebuild.common import adapting
 from enginebuild.common.precisions import UNCONVERTED
 from enginebuild.core.task import Recipe
 from enginebuild.errors import StepError
@@ -11,6 +12,7 @@ from enginebuild.plan import kinds
 
 if TYPE_CHECKING:
     from enginebuild.common import contracts
+    from enginebuild.core.step import Step
     from enginebuild.outputs.formats import Check, GraphSummary
     from enginebuild.plan.engine import EngineTasks
     from enginebuild.plan.graph import GraphResult
@@ -22,9 +24,7 @@ def adapt(
 ) -> Recipe[Result[contracts.AdaptFacts] | None]:
     """The adapted graph, or None if there is nothing to try. `reason` is shown when the step first runs."""
     try:
-        step = engine.model_tasks.step(kinds.ADAPT, params, {"model": model})
-        step.name = engine.named("adapt")
-        step.attempt = attempt
+        step = _step(engine, model, params, attempt)
         if reason:
             step.first_reason = reason
         step.setback = lambda facts: None if facts["rewrites"] else "no rewrite applies"
@@ -32,6 +32,23 @@ def adapt(
     except StepError:
         return None
     return adapted if adapted.files else None
+
+
+def with_split_products(
+    engine: EngineTasks, model: GraphResult, attempt: str
+) -> Recipe[Result[contracts.AdaptFacts] | None]:
+    """The graph that carries out `tf32: false` for a builder that ignores it. None if `model` will do."""
+    split = yield from _step(engine, model, adapting.splitting_params(), attempt).result()
+    return split if split.files else None
+
+
+def _step(
+    engine: EngineTasks, model: GraphResult, params: contracts.AdaptParams, attempt: str
+) -> Step[contracts.AdaptFacts]:
+    step = engine.model_tasks.step(kinds.ADAPT, params, {"model": model})
+    step.name = engine.named("adapt")
+    step.attempt = attempt
+    return step
 
 
 def add_to(summary: GraphSummary, adapted: contracts.AdaptFacts, precision: str, check: Check) -> None:

@@ -1,6 +1,6 @@
 """The recipe of an engine task: build, and after a refusal, adapt the graph and build again.
 
-Before a graph is mended, the same rounds are gone through with the parser alone.
+Before a graph is mended, or its products are split, the same rounds are gone through with the parser alone.
 """
 
 from __future__ import annotations
@@ -77,8 +77,20 @@ def build_candidate(engine: EngineTasks, graph: Checked, candidate: Candidate) -
         measured = yield from engine.graph.measure(adapted, graph.reference, engine.named("check"), candidate.attempt)
         return engine.graph.verdict(measured, graph.prepared, graph.reference)
 
-    result, rounds = yield from _until_taken(engine, suited, candidate.attempt, step_for, check)
-    for facts, verdict in rounds:
+    def ask(model: GraphResult) -> Step[contracts.ParseFacts]:
+        offered.append(model)
+        return _parse_step(engine, graph, model)
+
+    rounds: list[tuple[contracts.AdaptFacts, Check]] = []
+    without_tf32 = adapting.must_split_products(engine.builder.name, engine.settings.options)
+    if without_tf32:  # the other rewrites come first, since they would not recognise a split product
+        _, rounds = yield from _until_taken(engine, suited, candidate.attempt, ask, check)
+        suited = offered[-1]
+        if split := (yield from adaptations.with_split_products(engine, suited, candidate.attempt)):
+            rounds.append((split.facts, (yield from check(split))))
+            suited = split
+    result, later_rounds = yield from _until_taken(engine, suited, candidate.attempt, step_for, check, without_tf32)
+    for facts, verdict in rounds + later_rounds:
         adaptations.add_to(summary, facts, engine.precision, verdict)
     return Built(result, graph, candidate, summary, offered[-1])
 
@@ -92,8 +104,7 @@ def may_take(engine: EngineTasks, graph: Checked, miss: str) -> Recipe[bool]:
         return True
 
     def step_for(model: GraphResult) -> Step[contracts.ParseFacts]:
-        step = engine.build_step(kinds.PARSE, engine.build_params(graph, model), graph, model)
-        step.name = engine.named("parse")
+        step = _parse_step(engine, graph, model)
         step.first_reason = miss
         step.is_advice = True
         return step
@@ -105,12 +116,19 @@ def may_take(engine: EngineTasks, graph: Checked, miss: str) -> Recipe[bool]:
     return True
 
 
+def _parse_step(engine: EngineTasks, graph: Checked, model: GraphResult) -> Step[contracts.ParseFacts]:
+    step = engine.build_step(kinds.PARSE, engine.build_params(graph, model), graph, model)
+    step.name = engine.named("parse")
+    return step
+
+
 def _until_taken(
     engine: EngineTasks,
     model: GraphResult,
     attempt: str,
     step_for: Callable[[GraphResult], Step[Facts]],
     check: Callable[[Adapted], Recipe[Check]] | None = None,
+    without_tf32: bool = False,
 ) -> Recipe[tuple[Result[Facts], list[tuple[contracts.AdaptFacts, Check]]]]:
     """Give a graph to the builder, and adapt it after each refusal. If that does not help, the builder's step fails.
 
@@ -134,7 +152,8 @@ def _until_taken(
         refusal = result.facts.get("refused")
         if refusal is None:
             break
-        adapted = yield from adaptations.adapt(engine, model, adapting.params(refusal, without_widening), attempt)
+        params = adapting.params(refusal, without_widening, without_tf32)
+        adapted = yield from adaptations.adapt(engine, model, params, attempt)
         if adapted is None:
             break
         checked = (yield from check(adapted)) if check else None

@@ -1,4 +1,4 @@
-"""Change a graph for one builder, which refused some of its nodes or made a wrong engine of it.
+"""Change a graph for one builder, which refused some of its nodes, made a wrong engine of it, or can't turn TF32 off.
 
 If there is nothing to try, the step writes no file.
 """
@@ -7,14 +7,15 @@ import dataclasses
 
 import onnx_graphsurgeon as gs
 
+from enginebuild.common import words
 from enginebuild.common.contracts import AdaptFacts, AdaptParams, RefusedNodes
 from enginebuild.common.filenames import MODEL
 from enginebuild.core.job import Job
 from enginebuild.graphs import files, nodes, typing
 from enginebuild.precision import layers, opsets
-from enginebuild.surgery import definitions, inference, source, structure, widening
+from enginebuild.surgery import definitions, inference, products, source, structure, widening
 from enginebuild.surgery.families import RULES
-from enginebuild.surgery.rewrite import Rule
+from enginebuild.surgery.rewrite import Rule, any_match
 from enginebuild.surgery.sweep import Sweep
 
 
@@ -23,6 +24,7 @@ def run(job: Job[AdaptParams]) -> AdaptFacts:
     signature = typing.signature(graph)
     output_shapes = [tensor.shape for tensor in graph.outputs]
     inference.forget(graph)
+    exact_stems = products.stems_to_keep_exact(graph)
     if job.params.get("after_miss"):
         rules = [rule for rule in RULES if rule.rewrite.when in ("refused", "wrong") and not rule.only_if_named]
         sweep = Sweep(graph).run(rules)
@@ -30,6 +32,7 @@ def run(job: Job[AdaptParams]) -> AdaptFacts:
     else:
         sweep, widened = _after_refusal(graph, job.params["refused"], not job.params.get("without_widening"))
     graph = sweep.graph
+    _split_products(job, sweep, None if job.params.get("without_tf32") else exact_stems)
 
     facts: AdaptFacts = {"inputs": signature["inputs"], "outputs": signature["outputs"], "rewrites": sweep.report()}
     if widened:
@@ -41,6 +44,21 @@ def run(job: Job[AdaptParams]) -> AdaptFacts:
             tensor.shape = shape
         files.write(graph, job.out / MODEL)
     return facts
+
+
+def _split_products(job: Job[AdaptParams], sweep: Sweep, stems: set[str] | None) -> None:
+    """Split the fp32 products with these stems, or all of them. The other rewrites come first, as they write some."""
+    is_after_refusal = bool(job.params["refused"]["operators"])
+    if is_after_refusal and not sweep.applied:
+        return  # it would not cure the refusal
+    rules = products.rules(stems)
+    if any_match(sweep.graph, rules):
+        sweep.run(rules)
+    if stems is None and not is_after_refusal and (whole := products.left_whole(sweep.graph)):
+        job.warn(
+            f"`tf32: false` does not reach {words.few([repr(node.name) for node in whole])}: TensorRT-RTX ignores "
+            "that option, and the products inside a recurrent layer can't be split. Use `builder: tensorrt` for those"
+        )
 
 
 def _after_refusal(graph: gs.Graph, refused: RefusedNodes, may_widen: bool) -> tuple[Sweep, list[str]]:

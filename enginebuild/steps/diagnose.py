@@ -99,14 +99,21 @@ def _build_whole_graph(job: Job[DiagnoseParams], attempts: Attempts) -> tuple[Pa
     model = job.inputs["model"] / MODEL
     whole = attempts.build_file(model, job.params["inputs"], "the whole graph")
     without_widening = False
+    must_split = adapting.must_split_products(job.params["builder"], job.params["options"])
+    is_split = False
     for index in range(adapting.MAX_ROUNDS):
         refused = whole.complaints.refused_nodes()
-        if not refused["operators"]:
+        if refused["operators"]:
+            params = adapting.params(refused, without_widening, without_tf32=is_split)
+        elif must_split and not is_split:
+            params = adapting.splitting_params()
+            is_split = True
+        else:
             break
         folder = job.scratch / f"adapted-{index}"
         folder.mkdir()
         adapt_job: Job[AdaptParams] = Job(
-            params=adapting.params(refused, without_widening),
+            params=params,
             inputs={"model": model.parent},
             out=folder,
             scratch=job.scratch,

@@ -78,7 +78,8 @@ def roi_align(attributes, opset, dtype="float"):
 
 def _roi_case(attributes, opset, size=(8, 10)):
     feeds = {"x": noise(3, 3, *size), "boxes": BOXES, "images": np.arange(len(BOXES)) % 3}
-    return Case(roi_align(attributes, opset), "roi_align", feeds)
+    rewrites = "roi_align" if "sampling_ratio" in attributes else "roi_align split_products"
+    return Case(roi_align(attributes, opset), rewrites, feeds)
 
 
 CASES["roi_align"] = _roi_case(", sampling_ratio=2", 16)
@@ -152,6 +153,17 @@ CASES["max_unpool"] = Case(
     ),
     "pooling max_unpool",
     {"x": noise(2, 2, 7, 5)},
+)
+# The last row and column are in no window. Indices count in `output_shape`, so each maximum goes back to its place.
+CASES["max_unpool_to_a_larger_shape"] = Case(
+    model(
+        """(float[1, 1, 5, 5] x) => (float[1, 1, 5, 5] y) {
+        p, i = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(x)
+        s = Shape(x)  y = MaxUnpool<kernel_shape=[2, 2], strides=[2, 2]>(p, i, s) }"""
+    ),
+    "pooling max_unpool",
+    {"x": np.arange(25, dtype=np.float32).reshape(1, 1, 5, 5)},
+    lambda x: np.where(np.isin(x, [6, 8, 16, 18]), x, 0),
 )
 
 
@@ -258,7 +270,9 @@ def _dft(attributes, shape, length, transform, dynamic=False):
         return np.stack([result.real, result.imag], -1) if np.iscomplexobj(result) else result[..., None]
 
     weights = {"length": np.int64(length)} if length else {}
-    return Case(model(text, 17, **weights), "dft", {"x": noise(*shape)}, reference, atol=1e-5 * shape[1] ** 0.5)
+    return Case(
+        model(text, 17, **weights), "dft split_products", {"x": noise(*shape)}, reference, atol=1e-5 * shape[1] ** 0.5
+    )
 
 
 _FROM_HALF = ", inverse=1, onesided=1"
@@ -395,7 +409,7 @@ CASES["crop_and_resize"] = Case(
         roi=np.float32([0, 0, 0.3, -0.1, 1, 1, 1.2, 0.8]),
         sizes=[2, 2, 4, 6],
     ),
-    "resize_mode",
+    "resize_mode split_products",
     {"x": noise(2, 2, 5, 6)},
 )
 if onnx.defs.has("TensorScatter"):
@@ -407,3 +421,30 @@ if onnx.defs.has("TensorScatter"):
         )
         _feeds = {"x": noise(2, 2, 5, 3), "new": noise(2, 2, 2, 3), "at": np.int64([1, 3 + (_mode == "circular")])}
         CASES[f"tensor_scatter_{_mode}"] = Case(_source, "tensor_scatter", _feeds, by_onnx(_source))
+
+
+# The builder takes these, but RTX can't keep TF32 out of them. They are for `tf32: false`.
+
+PRODUCTS = Case(
+    model(
+        """(float[n, 32, 6, 6] x) => (float[n, 16, 3, 3] a, float[n, 64, 8, 8] b, float[n, 32, 6, 6] c,
+            float[n, 32, 32] d, float[n, 5] e, float[n, 16, 4, 4] f, float[n, 16, 4, 4] g) {
+        a = Conv<strides=[2, 2], pads=[1, 1, 1, 1]>(x, kernel, bias)
+        half = Slice(x, zero, sixteen, one)  b = ConvTranspose<group=2>(half, kernel)
+        f = Conv(x, kernel)  g = Conv<group=4>(x, grouped)
+        c = MatMul(x, x)
+        d = Einsum<equation="nahw,nbhw->nab">(x, c)
+        few = Slice(x, zero, one, one)  flat = Flatten(few)
+        e = Gemm<alpha=0.5, beta=2.0, transB=1>(flat, w, added) }""",
+        kernel=noise(16, 32, 3, 3) / 4,
+        grouped=noise(16, 8, 3, 3),
+        bias=noise(16),
+        w=noise(5, 36),
+        added=noise(5),
+        zero=[0],
+        one=[1],
+        sixteen=[16],
+    ),
+    "split_products",
+    {"x": noise(2, 32, 6, 6)},
+)

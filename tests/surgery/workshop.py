@@ -9,8 +9,7 @@ import onnx.parser
 import onnxruntime
 import pytest
 
-from enginebuild.common import shapes
-from enginebuild.common.adapting import MAX_ROUNDS
+from enginebuild.common import adapting, shapes
 from enginebuild.common.filenames import BASELINE
 from enginebuild.errors import StepError
 from enginebuild.steps import adapt, engine, prepare
@@ -140,16 +139,25 @@ class Prepared:
     def adapt_until_built(self, **ranges):
         """As `make` does. `rewrites` is then those of all rounds."""
         self.rewrites = set()
-        for _ in range(MAX_ROUNDS):
-            refused = self.try_building(**ranges).get("refused")
-            if not refused:
+        must_split = adapting.must_split_products(self.builder["builder"], self.builder["options"])
+        is_split = False
+        for _ in range(adapting.MAX_ROUNDS):
+            if refused := self.try_building(**ranges).get("refused"):
+                assert self._adapt_with(adapting.params(refused, False, is_split)), refused["message"]
+            elif must_split and not is_split and self._adapt_with(adapting.splitting_params()):
+                is_split = True
+            else:
                 return self
-            step = job(self.tmp_path, {"refused": refused}, model=self.folder)
-            applied = adapt.run(step)["rewrites"]
-            assert applied, refused["message"]
-            self.rewrites |= {rewrite["name"] for rewrite in applied}
-            self.folder = step.out
         raise AssertionError("it is still refused")
+
+    def _adapt_with(self, params):
+        """Run the adapt step, and return whether it changed the graph."""
+        step = job(self.tmp_path, params, warn=self.warnings.append, model=self.folder)
+        applied = {rewrite["name"] for rewrite in adapt.run(step)["rewrites"]}
+        if applied:
+            self.rewrites |= applied
+            self.folder = step.out
+        return bool(applied)
 
 
 def failure(tmp_path, source, **params):
