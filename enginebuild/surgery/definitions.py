@@ -42,6 +42,8 @@ def _form(node: gs.Node) -> tuple[str, list[tuple[str, int | None]]]:
 
 def inline(node: gs.Node, write: NodeWriter) -> list[gs.Tensor | None]:
     """Write the nodes of the definition."""
+    if nodes.schema(node.op, write.opset) is None:
+        raise StepError(f"onnx {onnx.__version__} does not define {nodes.describe(node)}: install a later onnx")
     model = folding.single_node_model(node, write.opset)
     # Before version 1.24, onnx inlines a function without the defaults of its attributes.
     for name, attribute in onnx.defs.get_schema(node.op, write.opset).attributes.items():

@@ -8,7 +8,7 @@ from onnx.reference import ReferenceEvaluator
 from enginebuild.steps import adapt
 from tests.jobs import job
 from tests.surgery.lacking import ASSIGNMENTS, CASES, MASK, assignment
-from tests.surgery.workshop import Prepared, model, noise, run
+from tests.surgery.workshop import Prepared, failure, model, noise, run
 
 
 def outputs(prepared, feeds):
@@ -74,6 +74,9 @@ def test_a_definition_replaces_only_the_form_that_was_refused(tmp_path):
     )
     prepared = Prepared(tmp_path, source).adapt_until_built()
     assert (prepared.rewrites, prepared.ops.count("Gemm")) == ({"onnx_definition"}, 1)
+    prepared = Prepared(tmp_path, source)
+    prepared.builder["options"] = {"tf32": False}
+    assert prepared.adapt_until_built().rewrites == {"onnx_definition", "split_products"}
 
 
 @pytest.mark.skipif(not onnx.defs.has("Pack"), reason="this onnx has no Pack")
@@ -81,6 +84,12 @@ def test_packing_bytes(tmp_path):
     source = model("(uint8[8] x) => (uint8[3] y) { y = Pack<bits=3>(x) }", 29)
     prepared = Prepared(tmp_path, source).adapt_until_built()
     assert outputs(prepared, {"x": np.arange(8, dtype=np.uint8)})[0].tolist() == [136, 198, 250]
+
+
+def test_an_operator_that_onnx_does_not_define_is_explained(tmp_path):
+    """As in an onnx that is older than the operator, there is no Pack at this opset."""
+    source = model("(uint8[8] x) => (uint8[3] y) { y = Pack<bits=3>(x) }", 21)
+    assert "does not define node 'Pack_y'" in failure(tmp_path, source)
 
 
 @pytest.mark.skipif(not onnx.defs.has("BitCast"), reason="this onnx has no BitCast")
@@ -102,6 +111,14 @@ def test_what_a_builder_may_compute_wrongly_is_rewritten_only_after_a_miss(tmp_p
     prepared = adapted(tmp_path, source, after_miss=True)
     assert prepared.rewrites == {"trilu", "product_cast"}
     prepared.assert_equal(k=np.array(-1)).assert_equal(k=np.array(2)).build()
+
+
+@pytest.mark.parametrize(("p", "ops"), [(1, ["Abs", "GlobalLpPool"]), (2, ["GlobalLpPool"])])
+def test_a_global_norm_of_odd_order_is_given_absolute_values(tmp_path, p, ops):
+    source = model(f"(float[n, 2, 3, 3] x) => (float[n, 2, 1, 1] y) {{ y = GlobalLpPool<p={p}>(x) }}")
+    prepared = Prepared(tmp_path, source).assert_equal()
+    assert prepared.ops == ops
+    prepared.build()
 
 
 def test_the_parser_never_tries_the_roi_align_plugin_of_rtx(tmp_path):

@@ -9,6 +9,7 @@ from enginebuild.surgery.writer import NodeWriter
 
 TRILU = Rewrite("trilu", "Trilu becomes a Where", when="wrong")
 PRODUCT_CAST = Rewrite("product_cast", "a product is kept apart from its cast to an integer", when="wrong", opset=11)
+LP_POOL_ABS = Rewrite("lp_pool_abs", "a GlobalLpPool with an odd p is given absolute values, as TensorRT takes none")
 
 
 @TRILU.rule("Trilu")
@@ -33,3 +34,13 @@ def product_cast(node: gs.Node, write: NodeWriter) -> list[gs.Tensor]:
     """TensorRT-RTX 1.5 gets the two wrong together. A CumSum over one element changes nothing, and keeps them apart."""
     stacked = write("Unsqueeze", write.cast(node.inputs[0], np.float32), axes=[0])
     return write.copy_of(node, [write("Squeeze", write("CumSum", stacked, np.int64(0)), axes=[0])])
+
+
+def _needs_absolute_values(node: gs.Node) -> bool:
+    return node.attrs.get("p", 2) % 2 != 0 and nodes.producer(node.inputs[0], "Abs") is None
+
+
+@LP_POOL_ABS.rule("GlobalLpPool", where=_needs_absolute_values)
+def lp_pool_abs(node: gs.Node, write: NodeWriter) -> list[gs.Tensor]:
+    """This does not wait for a wrong engine. At opset 22, onnxruntime can't run the node, so none is noticed."""
+    return write.copy_of(node, [write("Abs", node.inputs[0])])

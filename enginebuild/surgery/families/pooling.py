@@ -137,6 +137,7 @@ def lp_pool(node: gs.Node, write: NodeWriter) -> gs.Tensor:
 
 @UNPOOL.rule("MaxUnpool")
 def max_unpool(node: gs.Node, write: NodeWriter) -> gs.Tensor:
+    """Indices count in `output_shape`, if that is given. Before onnx 1.24, ONNX's reference had this wrong."""
     x, indices, shape = nodes.padded(node, 3)
     if shape is None:
         kernel = np.array(node.attrs["kernel_shape"])
