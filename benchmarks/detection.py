@@ -17,12 +17,15 @@ from torchvision.models import detection
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 from torchvision.ops import box_iou
 
+from enginebuild.accuracy.metrics.boxes import MIN_IOU, pair_up
 from enginebuild.trt.runtime.loader import load_engine
 
 HERE = Path(__file__).parent
 FOLDER = HERE / "build/detection"
 FACTORIES = {"maskrcnn": detection.maskrcnn_resnet50_fpn, "retinanet": detection.retinanet_resnet50_fpn}
 SIDE = 800
+MOST = 100
+"""As `detect.max` in the spec."""
 SAMPLES = 2
 OTHER_PICTURES = 16
 ROUNDS = 7
@@ -44,33 +47,39 @@ def write_files():
     return models
 
 
-def agreement(model, engine, images):
-    """How the engine's detections match those of torchvision in full fp32, with none left out as borderline."""
+def detect(model, image, tf32):
+    """torchvision's best detections. By default, torch lets its convolutions use TF32, and not its matrix products."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32):
+        [found] = model([image])
+    return {name: rows[:MOST] for name, rows in found.items()}
+
+
+def detect_by_engine(engine, image):
+    """In the form that torchvision gives."""
+    outputs = engine(image[None])
+    found = {name: rows[0, : outputs["count"][0]] for name, rows in outputs.items() if name != "count"}
+    if "masks" in found:
+        found["masks"] = paste_masks_in_image(found["masks"][:, None], found["boxes"], (SIDE, SIDE))
+    return found
+
+
+def agreement(all_expected, all_actual):
+    """How the detections of each picture match the expected ones, with none left out as borderline."""
     expected_total = 0
     actual_total = 0
     matches = 0
     mask_ious = []
-    for image in images:
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            [found] = model([image])
-        outputs = engine(image[None])
-        expected = {name: rows[: outputs["scores"].shape[1]] for name, rows in found.items()}
-        actual = {name: rows[0, : outputs["count"][0]] for name, rows in outputs.items() if name != "count"}
+    for expected, actual in zip(all_expected, all_actual, strict=True):
         overlaps = box_iou(actual["boxes"], expected["boxes"]) * (actual["labels"][:, None] == expected["labels"])
-        pairs = []
-        for row, candidates in enumerate(overlaps):
-            if candidates.max() >= 0.5:
-                pairs.append((row, int(candidates.argmax())))
-                overlaps[:, pairs[-1][1]] = 0
+        rows, columns = pair_up(overlaps.cpu().numpy(), MIN_IOU)
         expected_total += len(expected["boxes"])
         actual_total += len(actual["boxes"])
-        matches += len(pairs)
+        matches += len(rows)
         if "masks" in actual:
-            ours = paste_masks_in_image(actual["masks"][:, None], actual["boxes"], (SIDE, SIDE)) > 0.5
-            theirs = expected["masks"] > 0.5
-            for row, column in pairs:
-                if union := (ours[row] | theirs[column]).sum():
-                    mask_ious.append(float((ours[row] & theirs[column]).sum() / union))
+            ours = actual["masks"][rows].flatten(1) > 0.5
+            theirs = expected["masks"][columns].flatten(1) > 0.5
+            unions = (ours | theirs).sum(dim=1)
+            mask_ious += ((ours & theirs).sum(dim=1) / unions)[unions > 0].tolist()
     text = f"{2 * matches / (expected_total + actual_total):.2%} of {expected_total} detections matched"
     return text + (f", mean IoU of pasted masks {statistics.mean(mask_ious):.4f}" if mask_ious else "")
 
@@ -100,12 +109,18 @@ def compare(name, model, images):
         with torch.autocast("cuda"):
             eager()
 
-    calls = {"eager": eager, "eager, autocast": autocast}
+    def without_tf32():
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            eager()
+
+    expected = [detect(model, each, tf32=False) for each in images]
+    print(f"{name}, eager: {agreement(expected, (detect(model, each, tf32=True) for each in images))}", flush=True)
+    calls = {"eager": eager, "eager, no TF32": without_tf32, "eager, autocast": autocast}
     if name == "maskrcnn":
         calls["eager, pasting masks"] = lambda: model([image])
     for path in sorted((FOLDER / "engines" / name).glob("*.engine")):
         engine = load_engine(path)
-        print(f"{path.name}: {agreement(model, engine, images)}", flush=True)
+        print(f"{path.name}: {agreement(expected, (detect_by_engine(engine, each) for each in images))}", flush=True)
         calls[path.name] = lambda engine=engine: engine(image[None])
     times = milliseconds(calls)
     for label, value in times.items():

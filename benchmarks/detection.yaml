@@ -6,6 +6,9 @@ defaults:
   samples: build/detection/pictures.npz
   detect: {max: 100}
   precisions: [fp32, fp16]
+targets:
+  default: {builder: auto}
+  no_tf32: {builder: auto, precisions: [fp32], options: {tf32: false}}
 models:
   maskrcnn:
     torch:
