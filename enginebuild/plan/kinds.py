@@ -80,10 +80,10 @@ DATA: Kind[contracts.DataParams, contracts.NoFacts]
 DATA = Kind("data", revision=2)
 
 EXPORT: Kind[contracts.ExportParams, contracts.ExportFacts]
-EXPORT = Kind("export", revision=2, tools=_TORCH_TOOLS)
+EXPORT = Kind("export", revision=3, tools=_TORCH_TOOLS)
 
 PREPARE: Kind[contracts.PrepareParams, contracts.PrepareFacts]
-PREPARE = Kind("prepare", revision=3, tools=_ONNX_TOOLS)
+PREPARE = Kind("prepare", revision=4, tools=_ONNX_TOOLS)
 
 REFERENCE: Kind[contracts.ReferenceParams, contracts.ReferenceFacts]
 REFERENCE = Kind("reference", revision=3, tools=_ONNX_TOOLS)
@@ -107,7 +107,7 @@ WIDEN: Kind[contracts.WidenParams, contracts.GraphFacts]
 WIDEN = Kind("widen", revision=1, tools=_ONNX_TOOLS)
 
 ADAPT: Kind[contracts.AdaptParams, contracts.AdaptFacts]
-ADAPT = Kind("adapt", revision=3, tools=_ONNX_TOOLS)
+ADAPT = Kind("adapt", revision=4, tools=_ONNX_TOOLS)
 
 ENGINE: Kind[contracts.EngineParams, contracts.EngineFacts]
 ENGINE = Kind("engine", revision=1, loads_tensorrt=True)
@@ -134,7 +134,7 @@ LAYERS: Kind[contracts.LayersParams, contracts.LayersFacts]
 LAYERS = Kind("layers", revision=1, loads_tensorrt=True)
 
 DIAGNOSE: Kind[contracts.DiagnoseParams, contracts.DiagnoseFacts]
-DIAGNOSE = Kind("diagnose", revision=3, tools=_ONNX_TOOLS, loads_tensorrt=True)
+DIAGNOSE = Kind("diagnose", revision=4, tools=_ONNX_TOOLS, loads_tensorrt=True)
 
 ABSORB: Kind[contracts.AbsorbParams, contracts.TimingIdentity]
 ABSORB = Kind("absorb", revision=1, loads_tensorrt=True)
