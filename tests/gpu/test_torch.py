@@ -1,11 +1,13 @@
-"""`load_engine` with torch's tensors. The checks are in with_torch.py."""
+"""torch on a real GPU: `load_engine` with its tensors, whose checks are in with_torch.py, and models that use CUDA."""
 
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
+from tests.models import torch_model
 from tests.project import REPO
 from tests.trt.graphs import APPEND, EXPAND, SUM, TWO, nonzero
 
@@ -21,3 +23,29 @@ def test_cuda_tensors(real):
     ]
     paths = [built.path for built in engines if built]
     subprocess.run([sys.executable, "-m", "tests.gpu.with_torch", *paths], check=True, cwd=REPO, timeout=120)
+
+
+MODELS = """
+import torch
+
+def on_cpu():
+    return torch.nn.Linear(8, 8)
+
+def on_gpu():
+    return torch.nn.Linear(8, 8).cuda()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not find_spec("torch") or sys.platform != "linux", reason="needs torch, and forks")
+def test_a_fork_can_use_cuda_and_a_process_that_has_used_it_is_not_forked(real, project):
+    if project.python("import torch; print(torch.cuda.is_available())").strip() != "True":
+        pytest.skip("this torch is for the CPU")
+    project.write("model.py", MODELS)
+    project.spec({name: torch_model(f"model.py:on_{name}") for name in ("cpu", "gpu")})
+    steps = project.make("-j1", "--require-verified").steps
+    logs = {name: Path(step["log"]).read_text() for name, step in steps.items() if step["log"]}
+    assert "forked from a warm process" in logs["export:gpu"]
+    assert "is given the CPU instead" not in logs["export:gpu"]
+    assert "can't be forked from this process, as it has /dev/nvidia" in logs["export:gpu"]
+    assert "can't be forked" not in logs["export:cpu"]
