@@ -13,7 +13,7 @@ models:
   roberta: {<<: *text, huggingface: models/roberta}
   electra: {<<: *text, huggingface: models/electra}
   albert: {<<: *text, huggingface: models/albert}
-  mpnet: {<<: *text, huggingface: models/mpnet}
+  ernie: {<<: *text, huggingface: models/ernie}
   distilbert: {<<: *text, huggingface: models/distilbert}
   llama: {<<: *text, huggingface: models/llama}
   qwen2: {<<: *text, huggingface: models/qwen2}

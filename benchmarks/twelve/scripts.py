@@ -10,7 +10,7 @@ TEXT = {
     "roberta": STACK | WORDS,
     "electra": STACK | WORDS,
     "albert": STACK | WORDS,
-    "mpnet": STACK | WORDS,
+    "ernie": STACK | WORDS,
     "distilbert": {"dim": 128, "n_layers": 2, "n_heads": 2, "hidden_dim": 512} | WORDS,
     "llama": STACK | WORDS | DECODER,
     "qwen2": STACK | WORDS | DECODER,
