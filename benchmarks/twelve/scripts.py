@@ -28,8 +28,8 @@ def models():
     import torch
     from transformers import AutoConfig, AutoModel
 
-    for name, settings in (TEXT | PICTURES).items():
-        torch.manual_seed(0)
+    for seed, (name, settings) in enumerate((TEXT | PICTURES).items()):
+        torch.manual_seed(seed)  # or ERNIE would be the very same model as BERT, and be built only once
         AutoModel.from_config(AutoConfig.for_model(name, **settings)).save_pretrained(f"models/{name}")
 
 

@@ -201,9 +201,12 @@ class Pool:
                 raise
             finally:
                 self._warm.finish(start, succeeded=reply is not None and reply["kind"] == "success")
-            if reply is not None and reply["kind"] != "unfit":
+            if reply is None or reply["kind"] == "unfit":
+                keys.pop()  # start from fewer warm-ups
+            elif reply["kind"] == "failure" and any("function" in each for each in order["warm_ups"][: start.done]):
+                keys = []  # the user's code may not survive a fork, so only a new interpreter's failure counts
+            else:
                 return reply
-            keys.pop()  # start from fewer warm-ups
 
     def retire_warm(self) -> None:
         """End the warm processes. Later steps do their warm-ups again."""

@@ -13,7 +13,7 @@ import subprocess
 import threading
 from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 _SHARE_OF_MEMORY = 1 / 8
 """How much of the machine's memory all warm processes together may hold."""
@@ -80,13 +80,14 @@ class ForkedProcess:
                 os.kill(self.pid, number)
 
 
-class Start:
+class Start(NamedTuple):
     """Where one step starts, and which copies its worker is to leave for others."""
 
-    def __init__(self, warm: WarmProcess | None = None, promised: dict[int, Hashable] | None = None) -> None:
-        self.warm = warm
-        self.promised = promised or {}
-        """The key of each copy, by the index of the warm-up after which it is left."""
+    warm: WarmProcess | None
+    done: int
+    """How many of the step's warm-ups `warm` has done."""
+    promised: dict[int, Hashable]
+    """The key of each copy, by the index of the warm-up after which it is left."""
 
 
 class WarmProcesses:
@@ -111,9 +112,9 @@ class WarmProcesses:
             promised = {index: key for index, key in enumerate(keys) if index > last and key not in self._given_up}
             self._promised.update(promised.values())
             if last < 0:
-                return Start(None, promised)
+                return Start(None, 0, promised)
             self._ready[keys[last]].was_used = True
-            return Start(self._ready[keys[last]], promised)
+            return Start(self._ready[keys[last]], last + 1, promised)
 
     def add(self, key: Hashable, warm: WarmProcess | None) -> None:
         """Keep a promised copy, if there is room. None says that the worker could not leave one."""

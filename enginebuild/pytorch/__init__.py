@@ -21,7 +21,11 @@ class Runner:
     """The source model as a function of arrays. It runs on the GPU if the step was given one and the model can."""
 
     def __init__(self, description: TorchModel, job: Job[ReferenceParams], hold_noise: bool = False) -> None:
-        module = detectors.for_reference(loading.load(description, job).module, description)
+        loaded = loading.load(description, job)
+        if loaded.threads:
+            # In a fork, the first such call renews torch's thread pool. If OpenMP's threads made it, they would race.
+            torch.set_num_threads(loaded.threads)
+        module = detectors.for_reference(loaded.module, description)
         self._flat = call.Flat(module, description)
         self._names = [each["name"] for each in job.params["signature"]["inputs"]]
         self._flat.bind(self._names)

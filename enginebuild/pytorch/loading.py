@@ -42,7 +42,7 @@ def warm_up(job: Job[TorchModel]) -> Loaded:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     loaded = load(job.params, job)
-    torch.set_num_threads(threads)
+    loaded.threads = threads if torch.get_num_threads() == 1 else torch.get_num_threads()
     return loaded
 
 

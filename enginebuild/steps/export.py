@@ -17,7 +17,8 @@ _OLDEST_TRACED_OPSET = 18
 
 
 def run(job: Job[ExportParams]) -> ExportFacts:
-    torch.set_num_threads(1)  # the examples are tiny, and sums in one order give the same bytes on any machine
+    if not job.warmed:  # a warm-up that loads the model has done the same
+        torch.set_num_threads(1)  # the examples are tiny, and sums in one order give the same bytes on any machine
     description = job.params["torch"]
     loaded = loading.load(description, job)
     opset = job.params["export"].get("opset", DEFAULT_OPSET)

@@ -161,6 +161,14 @@ def test_a_fork_that_hangs_is_stopped_with_its_children(steps):
     wait_until(lambda: not is_running(int((steps.root / "child").read_text())))
 
 
+def test_a_step_that_fails_only_as_a_fork_is_tried_in_a_new_interpreter(steps):
+    steps.run()
+    assert not steps.facts(code="assert loaded_in == os.getpid()")["forked"]
+    with pytest.raises(StepError, match="ZeroDivisionError"):
+        steps.run(code="1 / 0")
+    assert steps.loads == 3
+
+
 def test_the_copy_of_a_step_that_failed_is_not_used(steps):
     with pytest.raises(StepError, match="ZeroDivisionError"):
         steps.run(code="1 / 0")

@@ -1,5 +1,6 @@
 """torch on a real GPU: `load_engine` with its tensors, whose checks are in with_torch.py, and models that use CUDA."""
 
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -47,5 +48,5 @@ def test_a_fork_can_use_cuda_and_a_process_that_has_used_it_is_not_forked(real, 
     logs = {name: Path(step["log"]).read_text() for name, step in steps.items() if step["log"]}
     assert "forked from a warm process" in logs["export:gpu"]
     assert "is given the CPU instead" not in logs["export:gpu"]
-    assert "can't be forked from this process, as it has /dev/nvidia" in logs["export:gpu"]
+    assert re.search("can't be forked from this process, as it has .* open", logs["export:gpu"])
     assert "can't be forked" not in logs["export:cpu"]

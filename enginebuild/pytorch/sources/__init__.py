@@ -38,6 +38,8 @@ class Loaded:
     """The weights that the checkpoint lacks. They are filled with NaN, so an output that uses one shows it."""
     transcript: Transcript | None = None
     """What Python has learnt from the weights. None unless they came from a checkpoint that runs no code."""
+    threads: int | None = None
+    """If a warm-up has loaded it on one thread: how many torch had before, or how many the model's code asked for."""
 
     def watch(self, action: Callable[[], Value]) -> Value:
         """Call `action`, which runs the user's code on the model, and add to the transcript."""
