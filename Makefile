@@ -7,7 +7,7 @@ example: .venv/example.ready
 	$(BIN)/enginebuild make -f examples/engines.yaml
 
 test: .venv/test.ready
-	$(BIN)/pytest -n auto --dist loadfile $(ARGS)
+	$(BIN)/pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/test.ready
 	$(BIN)/ruff check

@@ -4,6 +4,13 @@ import pytest
 
 from tests.project import Project
 
+LONGEST_FIRST = ("tests/pytorch/test_apart.py", "tests/test_keys.py", "tests/e2e/")
+
+
+def pytest_collection_modifyitems(items):
+    """Start the longest files first, so that no core is left with one at the end."""
+    items.sort(key=lambda item: [not item.nodeid.startswith(prefix) for prefix in LONGEST_FIRST])
+
 
 @pytest.fixture
 def project(tmp_path):
