@@ -61,15 +61,20 @@ def test_trtexec_profiles_plugins_and_timing_cache(project):
 
 
 def test_from_a_factory(project):
-    project.write("net.py", """
+    project.write("models/net.py", """
         from torch import nn
 
         def build():
             return nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(2 * 26 * 26, 10))
     """)  # fmt: skip
-    project.run("init", "net.py:build", "-f", "deploy/engines.yaml")
+    project.run("init", "models/net.py:build", "-f", "deploy/engines.yaml")
     assert "input: {dtype: float32, shape: [batch, 1, 28, 28]}" in (project / "deploy/engines.yaml").read_text()
     assert "warning" not in project.run("validate", "deploy/engines.yaml").err
+
+
+@pytest.mark.parametrize("source", ["models/net.py:build", "a/b/net.py:Net.small", "models\\net.py:build", "a.b:build"])
+def test_a_factory_is_never_taken_for_a_repository(source):
+    assert repositories.parse(source) is None
 
 
 def test_from_a_class_with_arguments_and_a_training_checkpoint(project):

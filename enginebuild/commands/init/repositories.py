@@ -19,7 +19,8 @@ _PAGE = (
     r"(?:/(?:tree|blob)/(?P<revision>[^/?#]+)(?P<inside>/[^?#]*)?)?/?(?:[?#].*)?"
 )
 """The address of a model's page, of one of its folders, or of the page that shows one of its files."""
-_TYPED = rf"(?:hf[-_]hub:)?(?P<repo>{_NAME}(?:/{_NAME})?)(?P<inside>/[^@]*)?(?:@(?P<revision>.+))?"
+_TYPED = rf"(?:hf[-_]hub:)?(?P<repo>{_NAME}(?:/{_NAME})?)(?P<inside>/[^@:]*)?(?:@(?P<revision>.+))?"
+"""A name as people type it. With a colon, as in `models/net.py:build`, it is a factory."""
 
 
 def parse(source: str) -> WantedRepository | None:
