@@ -34,12 +34,12 @@ def adapt(
     return adapted if adapted.files else None
 
 
-def with_split_products(
-    engine: EngineTasks, model: GraphResult, attempt: str
-) -> Recipe[Result[contracts.AdaptFacts] | None]:
-    """The graph that carries out `tf32: false` for a builder that ignores it. None if `model` will do."""
-    split = yield from _step(engine, model, adapting.splitting_params(), attempt).result()
-    return split if split.files else None
+def split_products(engine: EngineTasks, model: GraphResult, attempt: str) -> Recipe[Result[contracts.AdaptFacts]]:
+    """Carry out `tf32: false` for a builder that ignores it.
+
+    The result has no files if `model` will do. Its warnings name the products that can't be split.
+    """
+    return _step(engine, model, adapting.splitting_params(), attempt).result()
 
 
 def _step(

@@ -82,16 +82,21 @@ def build_candidate(engine: EngineTasks, graph: Checked, candidate: Candidate) -
         return _parse_step(engine, graph, model)
 
     rounds: list[tuple[contracts.AdaptFacts, Check]] = []
+    caveats: list[str] = []
     without_tf32 = adapting.must_split_products(engine.builder.name, engine.settings.options)
     if without_tf32:  # the other rewrites come first, since they would not recognise a split product
         _, rounds = yield from _until_taken(engine, suited, candidate.attempt, ask, check)
         suited = offered[-1]
-        if split := (yield from adaptations.with_split_products(engine, suited, candidate.attempt)):
+        split = yield from adaptations.split_products(engine, suited, candidate.attempt)
+        caveats = split.warnings
+        if split.files:
             rounds.append((split.facts, (yield from check(split))))
             suited = split
     result, later_rounds = yield from _until_taken(engine, suited, candidate.attempt, step_for, check, without_tf32)
     for facts, verdict in rounds + later_rounds:
         adaptations.add_to(summary, facts, engine.precision, verdict)
+    if caveats:
+        summary["check"] = {**summary["check"], "caveats": [*summary["check"].get("caveats", []), *caveats]}
     return Built(result, graph, candidate, summary, offered[-1])
 
 

@@ -1,5 +1,7 @@
 """Split products are exact where factors are rounded to TF32. Here that is faked; tests/gpu has the real rounding."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -104,3 +106,13 @@ def test_make_splits_products_last_and_only_for_the_target_that_asks(project):
 
     assert rewrites("ada") == {"masked_assignment": 1}
     assert rewrites("exact") == {"masked_assignment": 1, "split_products": 1}
+
+
+def test_every_make_says_which_products_are_not_split(project):
+    text = """
+        <ir_version: 8, opset_import: ["": 18]>
+        g (float[3, 1, 1] x) => (float[3, 1, 1, 1] y) <float[1, 1, 1] w = {0.5}> { y = RNN<hidden_size=1>(x, w, w) }"""
+    project.write("m.onnx", onnx.parser.parse_model(text))
+    project.spec({"m": {"onnx": "m.onnx", "options": {"tf32": False}}}, targets={"ada": ADA})
+    project.make()
+    assert re.search("caveat: .*`tf32: false` does not reach", project.run("make").text)
