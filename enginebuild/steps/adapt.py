@@ -24,7 +24,6 @@ def run(job: Job[AdaptParams]) -> AdaptFacts:
     signature = typing.signature(graph)
     output_shapes = [tensor.shape for tensor in graph.outputs]
     inference.forget(graph)
-    exact_stems = products.stems_to_keep_exact(graph)
     if job.params.get("after_miss"):
         rules = [rule for rule in RULES if rule.rewrite.when in ("refused", "wrong") and not rule.only_if_named]
         sweep = Sweep(graph).run(rules)
@@ -32,7 +31,8 @@ def run(job: Job[AdaptParams]) -> AdaptFacts:
     else:
         sweep, widened = _after_refusal(graph, job.params["refused"], not job.params.get("without_widening"))
     graph = sweep.graph
-    _split_products(job, sweep, None if job.params.get("without_tf32") else exact_stems)
+    if job.params.get("without_tf32"):
+        _split_products(job, sweep)
 
     facts: AdaptFacts = {"inputs": signature["inputs"], "outputs": signature["outputs"], "rewrites": sweep.report()}
     if widened:
@@ -46,15 +46,15 @@ def run(job: Job[AdaptParams]) -> AdaptFacts:
     return facts
 
 
-def _split_products(job: Job[AdaptParams], sweep: Sweep, stems: set[str] | None) -> None:
-    """Split the fp32 products with these stems, or all of them. The other rewrites come first, as they write some."""
+def _split_products(job: Job[AdaptParams], sweep: Sweep) -> None:
+    """Split the fp32 products. The other rewrites come first, as they write some."""
     is_after_refusal = bool(job.params["refused"]["operators"])
     if is_after_refusal and not sweep.applied:
         return  # it would not cure the refusal
-    rules = products.rules(stems)
+    rules = products.rules()
     if any_match(sweep.graph, rules):
         sweep.run(rules)
-    if stems is None and not is_after_refusal and (whole := products.left_whole(sweep.graph)):
+    if not is_after_refusal and (whole := products.left_whole(sweep.graph)):
         job.warn(
             f"`tf32: false` does not reach {words.few([repr(node.name) for node in whole])}: TensorRT-RTX ignores "
             "that option, and the products inside a recurrent layer can't be split. Use `builder: tensorrt` for those"

@@ -10,7 +10,6 @@ This is no family of rules, as it must come after the conversion to a precision:
 """
 
 import string
-from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple
 
@@ -26,9 +25,6 @@ SPLIT = Rewrite("split_products", "fp32 factors are split in two, so that TF32 d
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _RECURRENT = ("GRU", "LSTM", "RNN")
-
-_REWRITTEN_AS_PRODUCTS = ("Col2Im", "DFT", "Resize", "RoiAlign")
-"""These are no products in the source, so no setting allows TF32 to round them."""
 
 _MARK = "of_parts"
 """In the name of each product of parts, so that it is not split again."""
@@ -62,27 +58,17 @@ _WeightKey = tuple[str, int, _Layout]
 """A constant's name, which factor it is, and its layout."""
 
 
-def stems_to_keep_exact(graph: gs.Graph) -> set[str]:
-    """The stems (see NodeWriter) of the nodes that a rewrite may turn into products, and that must stay exact."""
-    return {_stem(node) for node in nodes.every(graph) if node.op in _REWRITTEN_AS_PRODUCTS}
-
-
-def rules(stems: Collection[str] | None = None) -> list[Rule]:
-    """The rules that split the products with these stems, or all of them."""
-    split = SPLIT.rule(*_PRODUCTS, where=lambda node: _can_split(node) and (stems is None or _stem(node) in stems))
-    found = [split(partial(_split_product, {}))]
-    if stems is None:
-        found.append(definitions.DEFINITION.rule("Attention", where=_is_fp32)(definitions.inline))
-    return found
+def rules() -> list[Rule]:
+    """The rules that split every fp32 product. Attention is first written out, as it has products inside."""
+    return [
+        SPLIT.rule(*_PRODUCTS, where=_can_split)(partial(_split_product, {})),
+        definitions.DEFINITION.rule("Attention", where=_is_fp32)(definitions.inline),
+    ]
 
 
 def left_whole(graph: gs.Graph) -> list[gs.Node]:
     """The fp32 nodes of a typed graph that have products inside them, which `rules` can't reach."""
     return [node for node in nodes.every(graph) if nodes.kind(node) in _RECURRENT and _is_fp32(node)]
-
-
-def _stem(node: gs.Node) -> str:
-    return str(node.name).split("~")[0]
 
 
 def _is_fp32(node: gs.Node) -> bool:

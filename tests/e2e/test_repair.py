@@ -19,8 +19,7 @@ def test_repairs_are_checked_and_reported(project):
     assert "onnxruntime_fusions" in made.text and "resize_antialias" in made.text
     engine, graph = project.manifest[ENGINE], project.manifest["m/m.fp32.onnx"]
     assert [rewrite["name"] for rewrite in graph["rewrites"]] == ["onnxruntime_fusions"]
-    names = [rewrite["name"] for rewrite in engine["rewrites"]]
-    assert names == ["onnxruntime_fusions", "resize_antialias", "split_products"]
+    assert [rewrite["name"] for rewrite in engine["rewrites"]] == ["onnxruntime_fusions", "resize_antialias"]
     assert (engine["check"]["status"], engine["check"]["against"]) == ("passed", "source")
 
 

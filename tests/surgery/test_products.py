@@ -61,9 +61,9 @@ def test_vectors_transposes_and_a_shared_weight_at_an_old_opset(tmp_path):
     assert sum(np.prod(weight.dims) == 3 * 16 for weight in prepared.graph.initializer) == 2  # once for each side
 
 
-def test_a_rewrite_to_products_is_exact_with_no_option(tmp_path):
+def test_the_products_that_a_rewrite_writes_are_split_too(tmp_path):
     case = CASES["crop_and_resize"]
-    case.assert_right(run_with_fake_tf32(Prepared(tmp_path, case.source).adapt_until_built().path, case.feeds))
+    case.assert_right(run_with_fake_tf32(without_tf32(tmp_path, case.source).path, case.feeds))
 
 
 def test_infinities_and_huge_numbers_stay_as_they_are(tmp_path):
