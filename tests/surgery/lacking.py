@@ -78,8 +78,7 @@ def roi_align(attributes, opset, dtype="float"):
 
 def _roi_case(attributes, opset, size=(8, 10)):
     feeds = {"x": noise(3, 3, *size), "boxes": BOXES, "images": np.arange(len(BOXES)) % 3}
-    rewrites = "roi_align" if "sampling_ratio" in attributes else "roi_align split_products"
-    return Case(roi_align(attributes, opset), rewrites, feeds)
+    return Case(roi_align(attributes, opset), "roi_align", feeds)
 
 
 CASES["roi_align"] = _roi_case(", sampling_ratio=2", 16)
@@ -270,9 +269,7 @@ def _dft(attributes, shape, length, transform, dynamic=False):
         return np.stack([result.real, result.imag], -1) if np.iscomplexobj(result) else result[..., None]
 
     weights = {"length": np.int64(length)} if length else {}
-    return Case(
-        model(text, 17, **weights), "dft split_products", {"x": noise(*shape)}, reference, atol=1e-5 * shape[1] ** 0.5
-    )
+    return Case(model(text, 17, **weights), "dft", {"x": noise(*shape)}, reference, atol=1e-5 * shape[1] ** 0.5)
 
 
 _FROM_HALF = ", inverse=1, onesided=1"
@@ -409,7 +406,7 @@ CASES["crop_and_resize"] = Case(
         roi=np.float32([0, 0, 0.3, -0.1, 1, 1, 1.2, 0.8]),
         sizes=[2, 2, 4, 6],
     ),
-    "resize_mode split_products",
+    "resize_mode",
     {"x": noise(2, 2, 5, 6)},
 )
 if onnx.defs.has("TensorScatter"):
