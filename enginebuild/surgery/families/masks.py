@@ -42,7 +42,8 @@ def _assigns_by_mask(node: gs.Node) -> bool:
     return None not in mask.shape and list(mask.shape) == list(data.shape)[: len(mask.shape)]
 
 
-@ASSIGNMENT.rule("ScatterND", where=_assigns_by_mask, refused_as=("NonZero",))
+# With static sizes, RTX 1.4 refuses the Expand that gives the values their number of rows, and names no NonZero.
+@ASSIGNMENT.rule("ScatterND", where=_assigns_by_mask, refused_as=("NonZero", "Expand"))
 def assign_by_mask(node: gs.Node, write: NodeWriter) -> gs.Tensor:
     """The nth true element takes the nth update, so no scatter is needed."""
     data, indices, updates = node.inputs
