@@ -96,8 +96,8 @@ class WarmProcesses:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._ready: dict[Hashable, WarmProcess] = {}
-        self._promised: set[Hashable] = set()
-        """The keys that a running worker is on its way to."""
+        self._promised: dict[Hashable, Start] = {}
+        """The keys that a running worker will leave a copy for, each with the start of that worker's step."""
         self._given_up: set[Hashable] = set()
         """The keys that no copy could be kept for. Steps do those warm-ups themselves, side by side."""
 
@@ -107,19 +107,19 @@ class WarmProcesses:
         If another worker is doing one of those warm-ups, this waits for it, and so leaves the core to other steps.
         """
         with self._changed:
-            self._changed.wait_for(lambda: self._promised.isdisjoint(keys))
+            self._changed.wait_for(lambda: self._promised.keys().isdisjoint(keys))
             last = max((index for index, key in enumerate(keys) if key in self._ready), default=-1)
             promised = {index: key for index, key in enumerate(keys) if index > last and key not in self._given_up}
-            self._promised.update(promised.values())
-            if last < 0:
-                return Start(None, 0, promised)
-            self._ready[keys[last]].was_used = True
-            return Start(self._ready[keys[last]], last + 1, promised)
+            start = Start(self._ready[keys[last]] if last >= 0 else None, last + 1, promised)
+            self._promised.update(dict.fromkeys(promised.values(), start))
+            if start.warm:
+                start.warm.was_used = True
+            return start
 
     def add(self, key: Hashable, warm: WarmProcess | None) -> None:
         """Keep a promised copy, if there is room. None says that the worker could not leave one."""
         with self._changed:
-            self._promised.remove(key)
+            del self._promised[key]
             if warm and self._make_room(warm.size):
                 self._ready[key] = warm
             else:
@@ -132,7 +132,7 @@ class WarmProcesses:
         """Note that a step has ended. The copies that a failed step left are not trusted."""
         with self._changed:
             for key in start.promised.values():
-                if key in self._promised:
+                if self._promised.get(key) is start:  # if its copy was ended, another step may have promised it anew
                     self.add(key, None)
                 elif key in self._ready and not succeeded:
                     self._ready.pop(key).connection.close()

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -207,3 +208,16 @@ steps.run(code="open('waiting', 'w').close(); time.sleep(99)")
     parent.kill()
     parent.wait()
     wait_until(lambda: not processes_in(steps.root), seconds=30)
+
+
+def test_a_step_that_ends_leaves_the_promise_of_another_alone():
+    processes = warm.WarmProcesses()
+    first = processes.plan(["torch"])
+    processes.add("torch", warm.WarmProcess(socket.socket(socket.AF_UNIX), 0))
+    processes.retire()
+    second = processes.plan(["torch"])
+    processes.finish(first, succeeded=True)
+    processes.add("torch", warm.WarmProcess(socket.socket(socket.AF_UNIX), 0))
+    processes.finish(second, succeeded=True)
+    assert processes.plan(["torch"]).done == 1
+    processes.retire()
