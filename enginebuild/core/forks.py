@@ -125,7 +125,11 @@ def _require_no_other_thread() -> None:
 
 
 def _become_copy(parent: socket.socket, own_descriptors: Collection[int], resume: BecomeWorker) -> NoReturn:
-    """Fork a worker for each request. The copy is a session and an orphan, so that it outlives the first worker."""
+    """Fork a worker for each of the parent's requests.
+
+    The copy starts a session of its own, so that killing the first worker's process group spares it.
+    It also forks once more, so that it is no child of that worker.
+    """
     try:
         os.setsid()
         if os.fork():

@@ -37,7 +37,7 @@ class WarmUp(TypedDict, total=False):
     function: str
     """`module:name`, which is called with a Job. What it returns is the step's `Job.warmed`."""
     params: Any
-    """Those of that Job."""
+    """The `params` of the Job that `function` is given."""
     traced: bool
     """Whether the tracer watches it. What it sees is then in the trace of every step that begins so."""
     owner: Any
@@ -94,7 +94,7 @@ class Offer(TypedDict):
 
     kind: Literal["offer"]
     warm_up: int
-    """An index in the order's `copy_after`."""
+    """The index, among the order's `warm_ups`, of the one that has just ended."""
     size: int | None
     """The bytes of memory that the warm-up added. None if no copy was left."""
 

@@ -30,7 +30,7 @@ class Progress:
     def __init__(self, order: Order) -> None:
         self.order = order
         self.done = 0
-        """How many of the order's warm-ups."""
+        """How many of the order's warm-ups this process has done."""
         self.warnings: list[str] = []
         self._tracer: Tracer | None = None
         self._warmed: object = None
@@ -100,7 +100,7 @@ class Progress:
         self._must_retire = True
 
     def _made_tracer(self) -> Tracer:
-        """It is made late, as it takes sys.path for the interpreter's own, and importing torch may add to that."""
+        """The tracer, which is made on first use. It notes sys.path then, and importing torch may first add to that."""
         if self._tracer is None:
             this_python = Python(sys.executable, version="", platform="", path=list(sys.path))
             self._tracer = Tracer(Places(this_python, **self.order["places"]), Path(self.order["scratch"]))
@@ -110,7 +110,7 @@ class Progress:
         return self._made_tracer().watching(imports=self.order["isolated"])
 
     def _aside(self) -> contextlib.AbstractContextManager[None]:
-        """For importing our own code, whose libraries the user's modules must not stand in for."""
+        """A context for importing our own code. No module of the user's can shadow a library in it."""
         return self._tracer.imports.aside() if self._tracer else contextlib.nullcontext()
 
 

@@ -140,7 +140,7 @@ class EngineTasks:
 
     @property
     def most_on_gpu(self) -> int:
-        """For a step of its that may share a GPU."""
+        """How many steps may be on the GPU at once while one of this engine's steps runs there."""
         if self.builder.python.node:  # Ray gives each step a GPU of its own
             return 1
         options = self.settings.options

@@ -178,7 +178,7 @@ def _unverified(engine: EngineTasks, built: Built, reason: str) -> StepError | S
 
 
 def _run_or_recall(engine: EngineTasks, built: Built) -> Recipe[GpuRun | None]:
-    """Where the engine can't be run, or is not to be, no miss that is on record is excused."""
+    """Run the engine on the GPU. With no GPU, or under `--no-check`, an earlier run that missed still counts."""
     has_gpu = bool(engine.builder.gpus)
     run = (yield from _run(engine, built)) if has_gpu else _earlier_run(engine, built)
     if run and "skipped" not in run.facts:

@@ -1,4 +1,4 @@
-"""The warm-ups of the steps that load a PyTorch model: what they begin with, and so need do only once in a build.
+"""The warm-ups of the steps that load a PyTorch model: the work that they begin with, and can share.
 
 A warm-up may only move forward what the step would do anyway, and never past the user's code. That code may set a
 variable that a library reads as it is imported, or bring a module of its own under a library's name.
@@ -40,7 +40,10 @@ def for_reference(source: SourceLocation, origin: Origin, declared: tuple[str, .
 
 
 def _runs_user_code(source: SourceLocation) -> bool:
-    """Whether loading the model may. If not, its steps share their imports with other models' instead of its load."""
+    """Whether loading the model may run code of the user's.
+
+    If so, the model's steps share one load of it. If not, they share their imports with other models' steps.
+    """
     return not source.library_modules or source.model.wrap is not None
 
 

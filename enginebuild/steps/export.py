@@ -14,6 +14,7 @@ from enginebuild.pytorch.trial import Trial
 
 DEFAULT_OPSET = 18
 _OLDEST_TRACED_OPSET = 18
+"""The dynamo exporter reaches an older opset by converting the graph that it has traced."""
 
 
 def run(job: Job[ExportParams]) -> ExportFacts:

@@ -33,7 +33,7 @@ _SHIFT = np.float32(2**13)
 """Adding x * _SHIFT to x and taking it away again rounds off the 13 bits that TF32 lacks."""
 
 _LARGEST = np.float32(2**110)
-"""Of a number that can be shifted. The product of a larger one is only as exact as TF32."""
+"""The largest number that can be shifted. The product of a larger one is only as exact as TF32."""
 
 
 class _Parts(NamedTuple):

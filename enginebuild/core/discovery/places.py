@@ -58,10 +58,10 @@ class Places:
         self._reached_from_root: set[str] = set()
         """The paths that the step named by way of the root, as in `../data`. They move with the project."""
         self._nearness: dict[str, bool] = {}
-        """Whether each path that has been sorted so far is near."""
+        """For each path seen so far, whether it is under the root or in the folder of a declared file."""
 
     def redeclare(self, declared: list[str]) -> bool:
-        """Go on with another step's declared files. False if those might have sorted an earlier path otherwise."""
+        """Switch to another step's declared files. False if that could change which earlier reads were inputs."""
         self._near = self._near_folders(declared)
         return all(_is_under(path, self._near) == was_near for path, was_near in self._nearness.items())
 
