@@ -12,7 +12,8 @@ import subprocess
 import pytest
 import yaml
 
-from enginebuild import cli, spec
+from enginebuild import spec
+from enginebuild.cli import dispatch
 from enginebuild.cli.schema import json_schema
 from tests.project import REPO, Project
 
@@ -104,14 +105,14 @@ def test_every_other_command_line_parses():
     lines = [words for block in blocks(r"\w+") for words in commands(block.values[0])]
     assert {words[0] for words in lines} >= {"init", "make", "lock", "pull"}
     for words in lines:
-        assert cli.parse(words).run
+        assert dispatch.parse(words).run
 
 
 def test_every_command_and_flag_of_make_is_described():
     page, parser = (REPO / "docs/commands.md").read_text("utf-8"), argparse.ArgumentParser(add_help=False)
     importlib.import_module("enginebuild.cli.make").configure(parser)
     flags = [action.option_strings[0] for action in parser._actions if action.option_strings]
-    assert [name for name in (*cli.COMMANDS, *flags) if not re.search(rf"`{name}[` ]", page)] == []
+    assert [name for name in (*dispatch.COMMANDS, *flags) if not re.search(rf"`{name}[` ]", page)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

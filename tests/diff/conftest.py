@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from enginebuild import cli
+from enginebuild.cli import dispatch
 from enginebuild.outputs.spec_values import digest_of
 from tests.project import Run
 
@@ -61,7 +61,7 @@ class Pair:
     def run(self, *flags):
         for file, draft in zip(self.files, (self.old, self.new), strict=True):
             file.write_text(json.dumps(draft.document))
-        args = cli.parse(["diff", *map(str, self.files), *flags])
+        args = dispatch.parse(["diff", *map(str, self.files), *flags])
         return Run(args.run(args), *self._capsys.readouterr())
 
     def of(self, path, field):

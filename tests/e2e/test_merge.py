@@ -104,7 +104,7 @@ def paths_in(value, path=()):
 @pytest.mark.parametrize("damage", ["remove", None, 7, "text", [], {}], ids=str)
 def test_no_damage_to_a_record_gives_a_traceback(job, locks, monkeypatch, capsys, damage):
     """In this process, as there are hundreds of cases. Any exception but our own fails the test."""
-    from enginebuild import cli
+    from enginebuild.cli import dispatch
     from enginebuild.errors import Error
 
     monkeypatch.chdir(job.root)
@@ -121,7 +121,7 @@ def test_no_damage_to_a_record_gives_a_traceback(job, locks, monkeypatch, capsys
             holder[key] = damage
         job.write("engines.lock", json.dumps(document))
         for words in (["pull", "--onnx", "--target", "ada"], ["status"], ["make", "-n", "--from", "onnx"]):
-            args = cli.parse(words)
+            args = dispatch.parse(words)
             try:
                 args.run(args)
             except Error as error:

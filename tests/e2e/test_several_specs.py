@@ -6,7 +6,7 @@ import signal
 import pytest
 import yaml
 
-from enginebuild import cli
+from enginebuild.cli import dispatch
 from enginebuild.commands import selection
 from enginebuild.commands.session import Options
 from enginebuild.plan.goals import NoMatch
@@ -145,9 +145,9 @@ def test_what_matches_in_no_spec_is_an_error(choose, goals, targets):
 
 @pytest.mark.parametrize("command", ["init m.onnx", "diagnose", "graph", "report", "cache prune --keep engines.lock"])
 def test_some_commands_take_one_spec(command, capsys):
-    assert cli.parse([*command.split(), "-f", "a"]).file == "a"
+    assert dispatch.parse([*command.split(), "-f", "a"]).file == "a"
     with pytest.raises(SystemExit, match="2"):
-        cli.parse([*command.split(), *BOTH])
+        dispatch.parse([*command.split(), *BOTH])
     assert "takes one spec" in capsys.readouterr().err
 
 

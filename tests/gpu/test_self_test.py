@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from enginebuild import cli
+from enginebuild.cli import dispatch
 from enginebuild.commands import self_test
 from enginebuild.commands.self_test import privacy
 from enginebuild.commands.self_test.workspace import Workspace
@@ -185,7 +185,7 @@ def test_an_installation_that_can_build_nothing_fails(monkeypatch, capsys, packa
     monkeypatch.setattr(toolchain, "own", lambda: python)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("ENGINEBUILD_CACHE_DIR", "mine")
-    args = cli.parse(["doctor", "--self-test", "--json"])
+    args = dispatch.parse(["doctor", "--self-test", "--json"])
     assert args.run(args) == 1
     (message,) = cases_of(json.loads(capsys.readouterr().out), "failed").values()
     assert expected in message

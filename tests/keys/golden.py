@@ -9,7 +9,7 @@ import json
 import shutil
 from pathlib import Path
 
-from enginebuild import cli
+from enginebuild.cli import dispatch
 from enginebuild.common import gpu
 from enginebuild.core import toolchain
 from enginebuild.core.cache import Cache
@@ -72,7 +72,7 @@ def records(folder, monkeypatch):
 
     monkeypatch.setattr(Cache, "keyed", keyed)
     for words in COMMANDS:
-        args = cli.parse(words)
+        args = dispatch.parse(words)
         assert args.run(args) == 0
     return dict(sorted(found.items(), key=lambda item: (item[1]["function"], item[0])))
 
