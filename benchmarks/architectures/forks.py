@@ -18,7 +18,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from enginebuild.core import pool
+from enginebuild.core import pool, process
 
 _IMPORTS = {
     "tensorrt": ["tensorrt_rtx", "enginebuild.steps.engine", "enginebuild.steps.parse"],
@@ -31,7 +31,7 @@ _IMPORTS["torch"] += [f"enginebuild.steps.{name}" for name in ("export", "refere
 @contextlib.contextmanager
 def servers(folder: Path) -> Iterator[None]:
     """Meanwhile, this process and its forks take their workers from servers whose sockets are in `folder`."""
-    environment = pool._environment(gpu="")
+    environment = process._environment(gpu="")
     commands = [[sys.executable, __file__, kind, str(folder / kind)] for kind in _IMPORTS]
     started = [subprocess.Popen(command, env=environment) for command in commands]
     try:
@@ -75,7 +75,7 @@ class Fork:
         return None if os.path.exists(f"/proc/{self.pid}") else self.wait()
 
 
-class _ForkedWorker(pool.Worker):
+class _ForkedWorker(process.Worker):
     """It is forked at its first order, which says whether it is to have torch or TensorRT."""
 
     sockets: Path

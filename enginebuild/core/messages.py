@@ -1,4 +1,4 @@
-"""What the parent (pool.py) and a worker (worker.py) say to each other: one JSON object a line.
+"""What the parent (process.py) and a worker (worker.py) say to each other: one JSON object a line.
 
 The parent sends an Order. The worker answers with any number of Phases and Offers, and then one Reply. Both run the
 same copy of this package and no message is stored, so these types may change freely. Tuples arrive as lists.

@@ -5,7 +5,6 @@ Recipes run in the calling thread alone. Each running step has a thread, which w
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Callable
 from functools import cached_property
@@ -13,17 +12,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from enginebuild.common.tuples import NamedTuple
 from enginebuild.core import explaining
-from enginebuild.core.cache import Cache, Edited, Keyed, Obtained
+from enginebuild.core.cache import Cache, Keyed, Obtained
 from enginebuild.core.journal import Journal, entry_id
 from enginebuild.core.report import Listener, Report, Status, StepListener
+from enginebuild.core.reporter import Reporter
 from enginebuild.core.step import Name, Step
 from enginebuild.core.task import Abandon, Recipe, Skip, Task, longest_paths
 from enginebuild.core.trials import Trial, Trials
-from enginebuild.errors import Crash, Error, MachineFailure, StepError, Unavailable, UsageError
+from enginebuild.errors import Crash, Error, StepError, UsageError
 from enginebuild.store.local import Lost
 from enginebuild.store.result import Result
 
 if TYPE_CHECKING:
+    from enginebuild.core.retries import Retry
     from enginebuild.core.run_queue import Queued, RunQueue
 
 Value = TypeVar("Value")
@@ -31,8 +32,6 @@ Value = TypeVar("Value")
 Answer = Result[Any] | Error | None
 """What a recipe is sent or thrown for a step."""
 
-_MAX_RESTARTS = 2
-"""How often a step starts again because an input was edited while it ran."""
 _MAX_PASSES = 12
 
 
@@ -52,8 +51,8 @@ class _Running:
     report: Report
     entry_id: str
     """The step's place in the journal."""
-    has_crashed: bool
-    restarts: int
+    retries: list[Retry]
+    """Those that the step has had."""
 
     def __init__(self, task: Task[object], recipe: Recipe[object], trial: Trial[_Running] | None = None) -> None:
         self.task = task
@@ -68,7 +67,7 @@ class _Running:
 
 
 class Scheduler:
-    """Runs a graph of tasks, and keeps a report for each step. In a dry run, a task stops at its first miss."""
+    """Runs a graph of tasks. In a dry run, a task stops at its first miss."""
 
     def __init__(
         self,
@@ -85,10 +84,9 @@ class Scheduler:
         self.listener = listener
         self.keep_going = keep_going
         self.dry = dry
-        self.reports: dict[str, Report] = {}
-        """By step id."""
-        self.errors: dict[str, Exception] = {}
-        """Why each failed step failed, by its id."""
+        self._reporter = Reporter(cache, journal, listener, dry)
+        self.reports = self._reporter.reports
+        self.errors = self._reporter.errors
         self.taken: dict[str, Taken] = {}
         """Each step that has a result, by its place in the journal."""
         self.task_of: dict[str, Task[object]] = {}
@@ -96,17 +94,13 @@ class Scheduler:
         self._durations = durations
         self._values: dict[Task[object], Any] = {}
         self._jobs = jobs
-        self._reasons_of_result: dict[int, list[str]] = {}
-        """By the id() of a result, why its step was not fresh."""
-        self._only_set_back: set[str] = set()
-        """The ids of the steps that have had nothing but setbacks so far."""
         self._lost_a_blob = False
 
     def run(self, tasks: list[Task[object]]) -> None:
         """Run `tasks`, which are listed after their needs. If a blob is lost, the step that made it runs again."""
         for task in tasks:
             if task.blocked:
-                self._fail(self._report(task.name), None, task.blocked)
+                self._reporter.fail(self._reporter.of(task.name), None, task.blocked)
         for _ in range(_MAX_PASSES):
             self._lost_a_blob = False
             self._pass(tasks)
@@ -158,11 +152,11 @@ class Scheduler:
         finally:
             unfinished = [task for task in tasks if task not in self._values]
             explaining.mark_unfinished(
-                unfinished, self._report, self._stopped_at_miss, self.abandoned, self.dry, self._lost_a_blob
+                unfinished, self._reporter.of, self._stopped_at_miss, self.abandoned, self.dry, self._lost_a_blob
             )
 
     def _begin(self, task: Task[object]) -> None:
-        if self._report(task.name).status != "failed":
+        if self._reporter.of(task.name).status != "failed":
             recipe = task.recipe(*(self._values[need] for need in task.needs))
             self._resume(_Running(task, recipe), None)
 
@@ -191,7 +185,7 @@ class Scheduler:
         except Abandon as reason:
             self.abandoned[running.task] = [str(reason)]
         except Skip as skip:
-            report = self._report(running.task.name)
+            report = self._reporter.of(running.task.name)
             report.status = "skipped"
             report.reasons = [str(skip)]
             self._finish(running, skip.value)
@@ -203,20 +197,21 @@ class Scheduler:
             if running.trial:
                 self._end_trial(running.trial, error)
             else:
-                self._fail(self._report(running.task.name), running.keyed if running.steps else None, error)
+                self._reporter.fail(
+                    self._reporter.of(running.task.name), running.keyed if running.steps else None, error
+                )
 
     def _end_trial(self, trial: Trial[_Running], ending: object) -> None:
         if trial.end(ending):
             self._resume(trial.waiting, None)
 
     def _enter(self, running: _Running, step: Step[object]) -> None:
-        running.report = self._report(step.name or running.task.name)
+        running.report = self._reporter.of(step.name or running.task.name)
         running.keyed = self.cache.keyed(step)
         step_id = running.report.name.id
         running.entry_id = running.next_entry_id(step)
         running.steps.append((step_id, step.attempt))
-        running.has_crashed = False
-        running.restarts = 0
+        running.retries = []
         self.task_of[step_id] = running.task
         running.keyed.require_inputs()
 
@@ -230,11 +225,9 @@ class Scheduler:
             return True, self._settle(running, found, "fresh")
         if not found and keyed.step.cache == "only" and (self.dry or not self.cache.store.remote):
             return True, None
-        report.reasons = report.reasons or explaining.why_not_fresh(keyed, last, self.cache, self._reasons_of_result)
+        self._reporter.not_fresh(report, keyed, last)
         if found:
-            if report.name.id in self._only_set_back:
-                report.source = None
-            report.source = report.source or ("the lock file" if found is self.cache.given(keyed) else source)
+            self._reporter.found_in(report, "the lock file" if found is self.cache.given(keyed) else source)
             return True, self._settle(running, found, "stale" if self.dry else "restored")
         if self.dry:
             report.status = "stale"
@@ -261,39 +254,22 @@ class Scheduler:
         if queued.alone:
             runner.pool.retire_idle()
             runner.pool.retire_warm()
-        report.started = time.time()
-        if keyed.step.function and keyed.step.cache != "only":
-            self.journal.note_started(report.name.id, keyed.key)
-            self.listener.started(report)
+        self._reporter.started(report, keyed)
         return lambda: self.cache.obtain(keyed, StepListener(self.listener, report))
 
     def _on_ended(self, running: _Running, ending: Obtained | BaseException) -> None:
-        report = running.report
-        assert report.started
-        report.seconds += time.time() - report.started
-        self.journal.note_ended(report.name.id)
-        self.listener.stopped(report)
+        from enginebuild.core import retries
+
+        self._reporter.stopped(running.report)
         step = running.keyed.step
-        if step.shares_gpu and isinstance(ending, StepError) and not isinstance(ending, Edited) and not step.is_late():
-            step.most_on_gpu = 1  # the others may have taken the GPU's memory, whatever the error says
-            self._enqueue(running)
+        if retry := retries.after(ending, step, running.retries):
+            self._retry(running, retry, str(ending))
             return
         if isinstance(ending, Crash):
-            if not running.has_crashed:
-                self._retry_after_crash(running, ending)
-                return
-            more_memory = "It had no other step beside it, so it needs more memory."
-            advice = more_memory if ending.memory else step.crash_advice
-            ending = (MachineFailure if ending.memory else StepError)(f"{ending}\n{advice}".rstrip())
+            ending = retries.last_crash(ending, step)
         others = self._waiting_for.pop(running.keyed.key)
         if isinstance(ending, Obtained):
             self._on_obtained(running, ending, others)
-        elif isinstance(ending, Edited) and running.restarts < _MAX_RESTARTS:
-            running.restarts += 1
-            self.listener.warn(f"{report.name.id}: {ending}, so it starts again")
-            self.cache.observer.forget()
-            self.cache.runner.pool.retire_warm()  # a warm process may have read the input before the edit
-            self._look_up_again([running, *others], report.name)
         elif isinstance(ending, Lost):
             self._lost_a_blob = True
         elif isinstance(ending, Error | OSError):
@@ -303,16 +279,24 @@ class Scheduler:
                 if answer := self._fail_step(each, ending):
                     self._resume(each, answer)
             if had_deadline:
-                self._look_up_again(others, report.name)
+                self._look_up_again(others, running.report.name)
         else:
             raise ending
 
-    def _retry_after_crash(self, running: _Running, crash: Crash) -> None:
-        running.has_crashed = True
-        warning = f"tried {'alone' if crash.memory else 'once more'} after a crash: {crash}"
-        running.report.warnings.append(warning)
-        self.listener.warn(f"{running.report.name.id}: {warning}")
-        self._enqueue(running, alone=crash.memory)
+    def _retry(self, running: _Running, retry: Retry, cause: str) -> None:
+        running.retries.append(retry)
+        report = running.report
+        if retry == "from its key":
+            self.listener.warn(f"{report.name.id}: {cause}, so it starts again")
+            self.cache.observer.forget()
+            self.cache.runner.pool.retire_warm()  # a warm process may have read the input before the edit
+            self._look_up_again([running, *self._waiting_for.pop(running.keyed.key)], report.name)
+        elif retry == "alone on the GPU":
+            running.keyed.step.most_on_gpu = 1
+            self._enqueue(running)
+        else:
+            self._reporter.warn(report, f"tried {retry} after a crash: {cause}")
+            self._enqueue(running, alone=retry == "alone")
 
     def _on_obtained(self, running: _Running, obtained: Obtained, others: list[_Running]) -> None:
         report = running.report
@@ -338,45 +322,23 @@ class Scheduler:
         report = running.report
         if not step.is_advice and not running.trial:
             self.taken[running.entry_id] = Taken(running.task, report.name, keyed, result)
-        self._reasons_of_result[id(result)] = report.reasons
-        if status != "fresh":
-            report.warnings = list(dict.fromkeys(report.warnings + result.warnings))
-            report.log = self._log(keyed)
-            if not self.dry:
-                self.journal.note_result(running.entry_id, keyed.key, keyed.record, result)
-                self.journal.note_ended(report.name.id)  # in case an earlier build was stopped while it ran
+        self._reporter.has_result(report, keyed, result, status)
+        if status != "fresh" and not self.dry:
+            self.journal.note_result(running.entry_id, keyed.key, keyed.record, result)
+            self.journal.note_ended(report.name.id)  # in case an earlier build was stopped while it ran
         if status == "restored" and keyed.step.cache in ("record", "only") and result is not self.cache.given(keyed):
             self.cache.store.keep(keyed.key, result)  # so that gc counts it as used
         if step.failure and (failure := step.failure(result.facts)):
             return self._fail_step(running, StepError(failure))
-        self._announce(report, status, step.setback(result.facts) if step.setback else None)
+        self._reporter.announce(report, status, step.setback(result.facts) if step.setback else None)
         return result
-
-    def _announce(self, report: Report, status: Status, setback: str | None) -> None:
-        """Give a report its status. Of several steps under one id, one that ran outranks the others."""
-        is_first = report.status not in ("built", "restored")
-        follows_setbacks = report.name.id in self._only_set_back
-        if status == "built" or is_first:
-            report.status = status
-        if setback:
-            if is_first:
-                self._only_set_back.add(report.name.id)
-            if status != "fresh" and (status == "built" or is_first):
-                self.listener.set_back(report, setback)
-            return
-        self._only_set_back.discard(report.name.id)
-        if status == "built" or follows_setbacks:
-            report.ran_in_vain = status != "built"
-        if status != "fresh" and (status == "built" or is_first or follows_setbacks):
-            self.listener.finished(report)
 
     def _finish(self, running: _Running, value: object) -> None:
         task = running.task
         self._values[task] = value
-        report = self._report(task.name)
+        report = self._reporter.of(task.name)
         for warning in task.warnings(value) if task.warnings else ():
-            report.warnings = list(dict.fromkeys([*report.warnings, warning]))
-            self.listener.warn(f"{task.name.id}: {warning}")
+            self._reporter.warn(report, warning)
         if self.journal.has_failures and not self.dry:
             for step_id in {task.name.id, *(step_id for step_id, _ in running.steps)} - self.errors.keys():
                 self.journal.note_success(step_id)
@@ -389,36 +351,13 @@ class Scheduler:
         """Note that a recipe's step has failed. Returns what to throw into it, or None if it is not to go on."""
         report = running.report
         if running.trial and (lost := running.trial.lose(report, error, self.listener)):
-            report.log = self._log(running.keyed)
+            report.log = self._reporter.log(running.keyed)
             return lost
-        self._fail(report, running.keyed, error)
+        self._reporter.fail(report, running.keyed, error)
         if running.trial:  # what the trials came to would depend on the state of the machine
-            self._fail(self._report(running.task.name), None, StepError(f"{report.name.id} failed"))
+            self._reporter.fail(self._reporter.of(running.task.name), None, StepError(f"{report.name.id} failed"))
             return None
         return StepError(f"{report.name.id} failed")
-
-    def _fail(self, report: Report, keyed: Keyed | None, error: Exception) -> None:
-        if report.status == "failed":
-            return
-        self.errors[report.name.id] = error
-        report.status = "failed"
-        report.error = str(error)
-        if isinstance(error, OSError):
-            report.error = f"{error.strerror}: {error.filename or self.cache.store.folder}"
-        if keyed:
-            report.log = self._log(keyed) or report.log
-        if not self.dry and not isinstance(error, Unavailable):
-            self.journal.note_failure(report.name.id, keyed.key if keyed else None, report.error)
-        self.listener.finished(report)
-
-    def _report(self, name: Name) -> Report:
-        if name.id not in self.reports:
-            self.reports[name.id] = Report(name)
-        return self.reports[name.id]
-
-    def _log(self, keyed: Keyed) -> str | None:
-        path = self.cache.store.log(keyed.key)
-        return str(path) if path.exists() else None
 
     def _priority(self, task: Task[object]) -> float:
         self._priorities = self._priorities or longest_paths(self._tasks, self._durations())

@@ -47,9 +47,9 @@ def dynamo(traceable: Traceable, folder: Path) -> Bounds:
     """Export into `folder`. Every named dimension is left unbounded, so that no profile is in the step's key."""
     import onnx_ir
 
-    from enginebuild.pytorch import speedups
+    from enginebuild.pytorch import shortcuts
 
-    with speedups.applied():
+    with shortcuts.applied():
         model, bounds = _through_keeper(traceable, traceable.keeper) if traceable.keeper else _trace(traceable)
     used = {value.name for value in model.graph.inputs if value.uses() or value.is_graph_output()}
     _check_inputs_are_used(traceable, used)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tests.project import REPO, Run
 
 _MALLOC = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456"
-"""As core/pool.py sets for its workers, which makes the builder much faster. A fork can't set it for itself."""
+"""As core/process.py sets for its workers, which makes the builder much faster. A fork can't set it for itself."""
 
 
 class Origin(NamedTuple):

@@ -16,9 +16,9 @@ from onnxscript.rewriter import pattern
 @contextlib.contextmanager
 def applied() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for speedup in (_parse_functions_on_demand, _try_rules_on_their_own_operator):
+        for shortcut in (_parse_functions_on_demand, _try_rules_on_their_own_operator):
             with contextlib.suppress(AttributeError):
-                stack.enter_context(speedup())
+                stack.enter_context(shortcut())
         yield
 
 
