@@ -21,7 +21,7 @@ from tests import models, tritonserver
 from tests.keys import golden, revisions
 from tests.project import REPO, Project
 
-RELEASES = ["91e2b92", "0744e52", "456c175"]
+RELEASES = ["91e2b92", "0744e52", "456c175", "f57b6cf"]
 """The commits whose caches, lock files and remotes must keep giving the same engines."""
 
 

@@ -39,7 +39,9 @@ main(int(lifeline), int(offers) if offers else None)
 _MALLOC = {"hugetlb": 1, "mmap_threshold": 32 << 20, "trim_threshold": 256 << 20, "tcache_count": 1024, "mxfast": 0}
 _DEFAULT_ENVIRONMENT = {
     "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()),
-    "OMP_WAIT_POLICY": "PASSIVE",  # a spinning thread takes a core from another step
+    # An idle thread that spins takes a core from another step. OpenBLAS's do so for 0.1 s as numpy is imported.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "OPENBLAS_THREAD_TIMEOUT": "4",
     # Each of these two would start a thread, and a process that has threads can't be forked.
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "ORT_DISABLE_TELEMETRY": "1",

@@ -197,9 +197,8 @@ class Scheduler:
             if running.trial:
                 self._end_trial(running.trial, error)
             else:
-                self._reporter.fail(
-                    self._reporter.of(running.task.name), running.keyed if running.steps else None, error
-                )
+                last_step = running.keyed if running.steps else None
+                self._reporter.fail(self._reporter.of(running.task.name), last_step, error)
 
     def _end_trial(self, trial: Trial[_Running], ending: object) -> None:
         if trial.end(ending):

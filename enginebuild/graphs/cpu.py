@@ -114,6 +114,7 @@ def _options() -> onnxruntime.SessionOptions:
     # Run the nodes in the file's order, so that each weight is cast only just before it is used.
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     options.log_severity_level = 4  # log nothing, as failures are raised
+    options.enable_cpu_mem_arena = False  # it grows by doubling, and malloc reuses memory better
     options.enable_mem_pattern = False  # it helps only when one size is run many times
     options.add_session_config_entry("session.disable_prepacking", "1")  # prepacking copies every weight
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # other steps want the cores
@@ -132,7 +133,6 @@ def _short_message(error: Exception) -> str:
     """onnxruntime's message, without its status codes, temporary paths and C++ signatures."""
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?", "", str(error))
     text = re.sub(r"\S+\.(?:cc|h):\d+ .*? was false\. ", "", text)
-    text = re.sub(r"\S+bfc_arena\.cc:\d+ .*?(?=Failed to allocate|Available memory)", "", text)
     text = re.sub(
         r"Non-zero status code returned while running (\w+) node\. Name:('.*?') Status Message", r"\1 node \2", text
     )
