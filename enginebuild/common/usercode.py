@@ -51,12 +51,9 @@ def _import_file(path: Path) -> ModuleType:
     path = path.absolute()
     if not path.is_file():
         raise StepError(f"{path} does not exist")
-    root = _import_root(path)
-    sys.path[:0] = dict.fromkeys([str(path.parent), str(root)])
-    dotted_name = ".".join(path.relative_to(root).with_suffix("").parts)
-    for name in (dotted_name, path.stem):
-        if _finds(name, path):
-            return importlib.import_module(name)
+    sys.path[:0] = dict.fromkeys([str(path.parent), str(import_root(path))])
+    if name := module_name(path):
+        return importlib.import_module(name)
     unused_name = f"_{len(sys.modules)}_{path.stem}"
     spec = importlib.util.spec_from_file_location(unused_name, path)
     assert spec and spec.loader
@@ -66,7 +63,13 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _import_root(path: Path) -> Path:
+def module_name(path: Path) -> str | None:
+    """The name under which an import finds this file, if there is one. Its folders must be on sys.path."""
+    dotted_name = ".".join(path.relative_to(import_root(path)).with_suffix("").parts)
+    return next((name for name in (dotted_name, path.stem) if _finds(name, path)), None)
+
+
+def import_root(path: Path) -> Path:
     """The folder that a file's dotted name starts from: the one above its top package, or else the spec's."""
     root = path.parent
     while (root / "__init__.py").is_file() and root != root.parent:

@@ -41,7 +41,7 @@ class WarmUp(TypedDict, total=False):
     traced: bool
     """Whether the tracer watches it. What it sees is then in the trace of every step that begins so."""
     owner: Any
-    """Tells it apart from warm-ups that have the same function and parameters, and must not be shared."""
+    """Whose code it runs, if it runs the user's. Warm-ups with different owners are never shared."""
     reads: Sequence[str]
     """Those of the step's declared inputs that it may read. It is shared only while their values are the same."""
 

@@ -74,7 +74,7 @@ class Pool:
                 self._warm.finish(start, succeeded=reply is not None and reply["kind"] == "success")
             if reply is None or reply["kind"] == "unfit":
                 keys.pop()  # start from fewer warm-ups
-            elif reply["kind"] == "failure" and any("function" in each for each in order["warm_ups"][: start.done]):
+            elif reply["kind"] == "failure" and any("owner" in each for each in order["warm_ups"][: start.done]):
                 keys = []  # the user's code may not survive a fork, so only a new interpreter's failure counts
             else:
                 return reply

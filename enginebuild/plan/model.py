@@ -66,7 +66,7 @@ class Prepared(NamedTuple):
 class ModelTasks:
     """The tasks that all precisions and targets of one model share. Each is made when it is first asked for."""
 
-    def __init__(self, model: Model, machine: Machine, check: bool) -> None:
+    def __init__(self, model: Model, machine: Machine, check: bool, shared_files: set[str]) -> None:
         self.model = model
         self.machine = machine
         self.source = sources.locate(model, machine)
@@ -75,6 +75,7 @@ class ModelTasks:
         """The cache mode of a step that only serves the checks."""
         self.check_idle = None if check else NO_CHECK
         """Why such a step will not run, if it will not."""
+        self._shared_files = shared_files
         self._processors: tuple[HubFiles | None, HubFiles | None] = (None, None)
         """The source's own, and the one that `preprocess` names. The data task finds them."""
 
@@ -169,7 +170,7 @@ class ModelTasks:
         step = self.step(kinds.REFERENCE, params, inputs, reads, loads_torch="torch" in params, data_set=data_set)
         step.traced = step.traced or "path" in params  # to find the ONNX file's side files
         if origin and "torch" in params:
-            step.warm_ups = warm_ups.for_reference(self.source, origin, self._declared_reads)
+            step.warm_ups = self._warm_ups.for_reference(origin)
         step.cache = self.check_cache
         step.aliases = {**self.source.aliases, "signature": "", "samples.files": "", "sizes": "checked sizes"}
         step.aliases |= {"samples.preprocess": "preprocess", "samples.profiles": "the profiles"}
@@ -247,7 +248,7 @@ class ModelTasks:
         }
         step = self.step(kinds.EXPORT, params, origin.inputs, origin.reads, loads_torch=True)
         step.aliases = self.source.aliases
-        step.warm_ups = warm_ups.for_export(self.source, origin, self._declared_reads, is_checked=not self.check_idle)
+        step.warm_ups = self._warm_ups.for_export(origin, is_checked=not self.check_idle)
         step.by_product = self._export_with_any_weights(params, origin)
         return Exported((yield from step.result()), origin)
 
@@ -341,6 +342,10 @@ class ModelTasks:
         if calibration and calibration != self.model.samples:
             used["calibration"] = calibration
         return used
+
+    @property
+    def _warm_ups(self) -> warm_ups.WarmUps:
+        return warm_ups.WarmUps(self.source, self._declared_reads, self._shared_files)
 
     @cached_property
     def _declared_reads(self) -> tuple[str, ...]:

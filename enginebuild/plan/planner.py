@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from enginebuild.common.builders import RTX
 from enginebuild.common.precisions import BEST
 from enginebuild.errors import Unavailable
-from enginebuild.plan import building
+from enginebuild.plan import building, warm_ups
 from enginebuild.plan.engine import EngineTasks
 from enginebuild.plan.graph import GraphTasks
 from enginebuild.plan.model import ModelTasks
@@ -68,6 +68,7 @@ class Planner:
         """Under `--from onnx`, gives the lock file's record of an engine's graph."""
         self.builders: dict[str, Builder | Unavailable] = {}
         """For each target that has been planned, its builder, or why this machine has none."""
+        self._shared_files = warm_ups.shared_files(spec.models.values())
         self._models: dict[str, ModelTasks] = {}
         self._graphs: dict[tuple[str, str], GraphTasks] = {}
 
@@ -75,7 +76,8 @@ class Planner:
         """The graph of a name's model and precision."""
         assert name.precision
         if name.model not in self._models:
-            self._models[name.model] = ModelTasks(self._spec.models[name.model], self._machine, self._check)
+            model = self._spec.models[name.model]
+            self._models[name.model] = ModelTasks(model, self._machine, self._check, self._shared_files)
         key = (name.model, name.precision)
         if key not in self._graphs:
             locked = self._locked_graph(name) if self._locked_graph else None

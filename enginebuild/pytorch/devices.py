@@ -27,7 +27,7 @@ _NO_GPU = (
 _TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 
 
-def with_cpu_fallback(action: Callable[[], Value]) -> Value:
+def with_cpu_fallback(action: Callable[[], Value], before_retry: Callable[[], None] = lambda: None) -> Value:
     """Call `action`. If it fails over a GPU, give this process the CPU wherever it asks for one, and call it again."""
     try:
         return action()
@@ -36,6 +36,7 @@ def with_cpu_fallback(action: Callable[[], Value]) -> Value:
             raise
         print(f"the model's code asks for a GPU, and is given the CPU instead: {error}")
     _redirect()
+    before_retry()
     return action()
 
 

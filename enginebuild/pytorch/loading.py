@@ -1,14 +1,22 @@
 """From a model's description to an nn.Module in eval mode, the same on every run."""
 
 import importlib
+from typing import NamedTuple
 
 import torch
 
-from enginebuild.common import usercode
+from enginebuild.common import leading_imports, usercode
 from enginebuild.common.contracts import TorchModel
 from enginebuild.core.job import Job
 from enginebuild.pytorch import devices, modules
 from enginebuild.pytorch.sources import Loaded
+
+
+class _Begun(NamedTuple):
+    """The generators are seeded, torch is on one thread, and the libraries of the factory's file are imported."""
+
+    threads: int
+    """How many torch had before."""
 
 
 def load(description: TorchModel, job: Job[object]) -> Loaded:
@@ -17,13 +25,9 @@ def load(description: TorchModel, job: Job[object]) -> Loaded:
         return job.warmed
     job.phase("loading the model")
     source = importlib.import_module(f"enginebuild.pytorch.sources.{_loader(description)}")
-
-    def from_source() -> Loaded:
+    if not isinstance(job.warmed, _Begun):
         modules.seed()
-        made: Loaded = source.load(description, job)
-        return made
-
-    loaded = devices.with_cpu_fallback(from_source)
+    loaded: Loaded = devices.with_cpu_fallback(lambda: source.load(description, job), before_retry=modules.seed)
     if reference := description["wrap"]:
         wrap = loaded.watch(lambda: usercode.load(reference))
         wrapped = devices.with_cpu_fallback(lambda: loaded.watch(lambda: wrap(loaded.module)))
@@ -37,13 +41,29 @@ def load(description: TorchModel, job: Job[object]) -> Loaded:
     return loaded
 
 
+def warm_up_libraries(job: Job[str]) -> _Begun:
+    """Do the first part of `load` that is the same for all the factories in one file, whose path is the parameter."""
+    importlib.import_module("enginebuild.pytorch.sources.factory")  # before the user's folders are on the path
+    job.phase(f"importing the libraries of {job.params}")
+    begun = _Begun(_go_to_one_thread())
+    modules.seed()
+    devices.with_cpu_fallback(lambda: leading_imports.run(job.params), before_retry=modules.seed)
+    return begun
+
+
 def warm_up(job: Job[TorchModel]) -> Loaded:
-    """Load a model for several steps. It is done on one thread, as a process with OpenMP's threads can't be forked."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    """Load a model for several steps."""
+    threads = job.warmed.threads if isinstance(job.warmed, _Begun) else _go_to_one_thread()
     loaded = load(job.params, job)
     loaded.threads = threads if torch.get_num_threads() == 1 else torch.get_num_threads()
     return loaded
+
+
+def _go_to_one_thread() -> int:
+    """A process with OpenMP's threads can't be forked. Returns how many threads torch had."""
+    threads: int = torch.get_num_threads()
+    torch.set_num_threads(1)
+    return threads
 
 
 def _loader(description: TorchModel) -> str:

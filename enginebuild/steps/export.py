@@ -18,7 +18,7 @@ _OLDEST_TRACED_OPSET = 18
 
 
 def run(job: Job[ExportParams]) -> ExportFacts:
-    if not job.warmed:  # a warm-up that loads the model has done the same
+    if not job.warmed:  # a warm-up of loading.py has done the same
         torch.set_num_threads(1)  # the examples are tiny, and sums in one order give the same bytes on any machine
     description = job.params["torch"]
     loaded = loading.load(description, job)

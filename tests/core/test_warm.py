@@ -49,7 +49,9 @@ class Steps:
         step = Step("scripted", 1, self._python, {}, {"code": code}, {}, tuple(reads or ()))
         step.traced = step.isolated = True
         step.timeout = timeout
-        step.warm_ups = [{"function": "scripted:warm_up", "params": warm_up, "traced": True, "reads": ["env:A"]}]
+        step.warm_ups = [
+            {"function": "scripted:warm_up", "params": warm_up, "traced": True, "owner": "m", "reads": ["env:A"]}
+        ]
         listener = StepListener(Listener(), Report(Name(name, "")))
         return self.runner.run(step, self.root / f"{name}.log", listener, {"env:A": "1", **(reads or {})})
 

@@ -1,6 +1,7 @@
 """Steps that are forked from warm processes come to the same results, with the same traces, as steps that are not."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -105,3 +106,56 @@ def test_a_file_that_is_edited_after_the_model_was_loaded_is_read_again(project)
     run = project.make("--until", "onnx")
     assert "export:a" in run.built
     project.assert_sound()
+
+
+LIBRARY = """
+import os, random
+print("library", file=open(os.environ["LOADS"], "a"))
+random.random()
+try:
+    import zoo  # the user's file has the name of a library's optional dependency
+except ImportError:
+    pass
+"""
+ZOO = '''
+"""Two models."""
+import os, random, sys, tempfile
+import torch
+from library import *
+import helper
+
+print("zoo", file=open(os.environ["LOADS"], "a"))
+OFFSET = random.random() + len(sys.path)
+WORK = tempfile.mkdtemp()
+
+def build(width):
+    assert not os.listdir(WORK), "another model has written here"
+    open(f"{WORK}/weights", "w").close()
+    layers = torch.nn.Sequential(torch.nn.Linear(8, width), torch.nn.Linear(width, 8))
+    layers[1].bias.data += OFFSET
+    return layers
+'''
+
+
+def test_the_factories_of_one_file_share_its_libraries_and_nothing_else(project, tmp_path):
+    site = tmp_path / "site-packages"
+    site.mkdir()
+    (site / "library.py").write_text(LIBRARY)
+    project.env["PYTHONPATH"] += os.pathsep + str(site)
+    loads = tmp_path / "loads"
+    project.env["LOADS"] = str(loads)
+    project.write("zoo.py", ZOO)
+    project.write("helper.py", "import os\nprint('helper', file=open(os.environ['LOADS'], 'a'))")
+    models = {name: torch_model("zoo.py:build") for name in "ab"}
+    for width, model in enumerate(models.values(), 2):
+        model["torch"]["args"] = {"width": width}
+    project.spec(models, targets={"ada": ADA})
+    run = project.make("--until", "onnx")
+    assert sorted(loads.read_text().split()) == ["helper", "helper", "library", "zoo", "zoo"]
+
+    name = next(name for name in models if f"export:{name}" in forked(run))
+    alone = project.clone(tmp_path / "alone", tmp_path / "other cache")
+    alone.env |= {key: project.env[key] for key in ("PYTHONPATH", "LOADS")}
+    alone.spec({name: models[name]}, targets={"ada": ADA})
+    alone.make("--until", "onnx")
+    assert results(alone, name) == results(project, name)
