@@ -30,8 +30,11 @@ HABITS = {
 WEIGHTS = ("positive", "other", "negative", "ones")
 """The first two take the same branches. The optimiser merges the tensors of the last, which are equal."""
 CHOICES = {"plain": WEIGHTS, "patcher": WEIGHTS, "habit": tuple(HABITS), "file": "23", "module": "57", "variable": "19"}
-CHOICES |= {"name": ("patcher", "renamed"), "deps": ("no", "yes")}
-"""`name` is that of the checkpoint of `patcher`, and `deps` says whether it is under `deps` too."""
+CHOICES |= {"name": ("patcher", "renamed"), "deps": ("no", "yes"), "home": ("patcher", "net")}
+"""`name` is that of the checkpoint of `patcher`, and `deps` says whether it is under `deps` too.
+
+`home` is the file of its factory. If that is `net`, the two models share the import of that file's libraries.
+"""
 DEFAULT = {key: values[0] for key, values in CHOICES.items()}
 
 NET = """
@@ -89,7 +92,8 @@ def wrap(net):
 def write(seed, builds=6):
     """The sequence of one seed. Most of its edits are new weights."""
     rng = random.Random(seed)
-    actions = [f"set habit {rng.choice(CHOICES['habit'])}", "start", "set patcher other", "make"]
+    actions = [f"set {key} {rng.choice(CHOICES[key])}" for key in ("habit", "home")]
+    actions += ["start", "set patcher other", "make"]
     for _ in range(builds):
         others = [rng.choice(list(CHOICES))] if rng.random() < 0.4 else []
         for key in (*MODELS, *others):
@@ -132,7 +136,7 @@ class Player:
         return rebound
 
     def _clean_build(self, state, model):
-        others = ["patcher", "name", "deps"] if model == "plain" else ["plain", "habit"]
+        others = ["patcher", "name", "deps", "home"] if model == "plain" else ["plain", "habit"]
         alone = state | {key: DEFAULT[key] for key in others}
         key = (model, *alone.values())
         if key not in self._clean:
@@ -156,7 +160,10 @@ def _make(project, state, models, *flags):
     project.write("late.py", f"FACTOR = {state['module']}")
     project.write("factor.txt", state["file"])
     factory, wrap = HABITS[state["habit"]]
-    code = {"plain": (f"net.py:{factory}", wrap and f"net.py:{wrap}"), "patcher": ("patcher.py:Net", "patcher.py:wrap")}
+    code = {
+        "plain": (f"net.py:{factory}", wrap and f"net.py:{wrap}"),
+        "patcher": (f"{state['home']}.py:Net", "patcher.py:wrap"),
+    }
     spec = {}
     for model in models:
         file = f"{state['name'] if model == 'patcher' else model}.safetensors"
