@@ -113,7 +113,7 @@ ENGINE: Kind[contracts.EngineParams, contracts.EngineFacts]
 ENGINE = Kind("engine", revision=1, loads_tensorrt=True)
 
 VERIFY: Kind[contracts.VerifyParams, contracts.VerifyFacts]
-VERIFY = Kind("verify", revision=3, loads_tensorrt=True)
+VERIFY = Kind("verify", revision=4, loads_tensorrt=True)
 
 FUSE: Kind[contracts.NoParams, contracts.FuseFacts]
 FUSE = Kind("fuse", revision=1, tools=_ONNX_TOOLS)

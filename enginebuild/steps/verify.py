@@ -27,7 +27,7 @@ from enginebuild.common.contracts import SpeedupFindings, VerifyFacts, VerifyPar
 from enginebuild.common.filenames import KERNELS
 from enginebuild.core.job import Job
 from enginebuild.errors import StepError
-from enginebuild.trt import speedups
+from enginebuild.trt import repeating, speedups
 from enginebuild.trt.harness import EngineFault, Harness, WrongGpu, default_speedups, start
 from enginebuild.trt.runtime.context import ExecutionContext
 
@@ -123,7 +123,9 @@ def _run_corners(harness: Harness, context: ExecutionContext) -> _CaseOutputs:
     """Run the min, opt and max of every profile. If there is nothing to compare with, only check for NaN."""
     folder = harness.job.inputs.get("corners")
     if folder is not None and cases.any_in(folder):
-        yield from _run_cases(harness, context, folder, must_fit=True)
+        for case, outputs in _run_cases(harness, context, folder, must_fit=True):
+            yield case, outputs
+            yield from repeating.other_outputs(harness, context, case, outputs)
     else:
         _check_for_nan(harness, context)
 

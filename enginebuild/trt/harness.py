@@ -3,8 +3,9 @@
 import hashlib
 import json
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,9 @@ from enginebuild.trt.runtime.context import PLAIN, ExecutionContext, Speedups
 from enginebuild.trt.runtime.deserialised import DeserialisedEngine
 from enginebuild.trt.runtime.errors import GpuFault, InputError, LoadError, NoRuntime, NotAnEngine, StartError
 from enginebuild.trt.runtime.library import echo, load
+
+_OTHER_SEED = 1_000_003
+"""No case was made with it."""
 
 
 class WrongGpu(Exception):
@@ -91,16 +95,35 @@ class Harness:
             if len(self.engine.profiles) > 1:
                 where += f" (profile {self.profile_names[profile]})"
             self.job.phase(f"running at {where}")
-            try:
-                outputs = context.run_arrays(values, profile)
-            except StepError as error:
-                raise_if_in_doubt(self.job, error)
-                raise EngineFault(f"the engine failed at {where}: {_message(self.job, error)}") from None
-            yield where, outputs
+            yield where, self.run_in(context, profile, where, arrays)
+
+    def run_in(self, context: ExecutionContext, profile: int, label: str, arrays: Arrays) -> Arrays:
+        """Run `arrays` in one profile, which they must fit."""
+        values = self.engine_inputs(arrays)
+        try:
+            return context.run_arrays(values, profile)
+        except StepError as error:
+            raise_if_in_doubt(self.job, error)
+            raise EngineFault(f"the engine failed at {label}: {_message(self.job, error)}") from None
 
     def seeded_inputs(self, sizes: dict[str, int], seed: int = 0) -> Arrays:
         """Random inputs with these sizes of the named dimensions. They are the same on every run."""
         return inputs.make(self.job.params["inputs"], sizes, self.job.params["feeds"], seed=seed)
+
+    @cached_property
+    def seeded_opts(self) -> list[Arrays]:
+        """Inputs at each distinct opt, with other values than any case has."""
+        return self._seeded_at(self.opts().values())
+
+    @cached_property
+    def seeded_mins(self) -> list[Arrays]:
+        """The same for each min that is no opt."""
+        mins = [shapes.corners(profile)[0] for profile in self.profiles]
+        return self._seeded_at(sizes for sizes in mins if sizes not in self.opts().values())
+
+    def _seeded_at(self, each_sizes: Iterable[dict[str, int]]) -> list[Arrays]:
+        distinct = {tuple(sizes.items()): sizes for sizes in each_sizes}
+        return [self.seeded_inputs(sizes, seed=_OTHER_SEED) for sizes in distinct.values()]
 
     def opts(self) -> dict[str, dict[str, int]]:
         """The opt of each of the engine's profiles, by the profile's name."""

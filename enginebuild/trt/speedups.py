@@ -16,9 +16,6 @@ from enginebuild.trt.harness import Harness, raise_if_in_doubt
 from enginebuild.trt.runtime.context import ExecutionContext, Speedups
 from enginebuild.trt.runtime.replay import CALLS_BEFORE_CAPTURE
 
-_OTHER_SEED = 1_000_003
-"""No case was made with it."""
-
 # An error is held against `factor * the error of plain launches + margin`.
 _WRONG = (2, 0.005)
 """Above this, the user is warned."""
@@ -55,13 +52,13 @@ def check_specialised(
 
 
 def check_replay(harness: Harness, context: ExecutionContext, plain: Measurements) -> SpeedupFindings:
-    """Capture a graph at each opt, and replay it on other values, so that outputs left from the capture can't pass."""
+    """Capture a graph at each opt and min, and replay it on other values than it was captured with."""
     assert context.replays
     measured = Measurements()
     try:
-        for sizes in {tuple(opt.items()): opt for opt in harness.opts().values()}.values():
+        for arrays in (*harness.seeded_opts, *harness.seeded_mins):
             harness.job.phase("capturing a CUDA graph")
-            _replay_at(harness, context, harness.seeded_inputs(sizes, seed=_OTHER_SEED), measured)
+            _replay_at(harness, context, arrays, measured)
     except StepError as failure:
         raise_if_in_doubt(harness.job, failure)
         measured.add_problem(str(failure))

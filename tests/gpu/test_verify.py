@@ -70,6 +70,29 @@ def test_a_fault_in_the_second_of_two_overlapping_profiles_is_found(faked, monke
     assert "profile large" in facts["worst"]["y"]
 
 
+@pytest.mark.parametrize("as_graph", [False, True])
+def test_kernels_that_race_only_when_the_min_is_repeated_are_found(faked, monkeypatch, as_graph):
+    class Racing(ExecutionContext):
+        """A fake of ResNet-50 in fp32 on RTX 1.5 and Hopper: a repeat of one row finds the call before's results."""
+
+        before = None
+
+        def run_arrays(self, values, profile=None):
+            right = super().run_arrays(values, profile)
+            before, self.before = self.before, right
+            is_repeat = before and len(before["y"]) == len(right["y"]) == 1
+            return before if is_repeat and self.was_replayed == as_graph else right
+
+    monkeypatch.setattr(harness, "ExecutionContext", Racing)
+    built = faked(LINEAR)
+    facts, _ = built.verify(corners=built.corners())
+    if as_graph:
+        assert (facts["errors"], facts["speedups"]["cuda_graphs"]) == ({"y": 0}, "wrong")
+    else:
+        assert facts["errors"]["y"] > 0.1
+        assert facts["worst"]["y"] == "batch=1, when that size is called again and again"
+
+
 def test_wrong_specialised_kernels_are_a_warning(faked, monkeypatch):
     class Faulty(ExecutionContext):
         """A fake of what RTX 1.4 does on Hopper."""
