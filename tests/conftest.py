@@ -1,4 +1,5 @@
 import shutil
+import sys
 
 import pytest
 
@@ -10,6 +11,11 @@ LONGEST_FIRST = ("tests/pytorch/test_apart.py", "tests/test_keys.py", "tests/e2e
 def pytest_collection_modifyitems(items):
     """Start the longest files first, so that no core is left with one at the end."""
     items.sort(key=lambda item: [not item.nodeid.startswith(prefix) for prefix in LONGEST_FIRST])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    Project.plain = sys.platform != "linux" or any(map(item.get_closest_marker, ("plain", "gpu", "slow")))
 
 
 @pytest.fixture

@@ -17,6 +17,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests import preloaded
+
 REPO = Path(__file__).parent.parent
 BASE = "diskcache filelock fsspec pydantic pydantic-core pyyaml annotated-types typing-extensions typing-inspection"
 PATIENCE = 900
@@ -54,6 +56,9 @@ class Run:
 
 
 class Project:
+    plain = True
+    """Whether `run` starts new interpreters, or the forks of preloaded.py. conftest.py sets it for each test."""
+
     def __init__(self, root, cache):
         self.root, self.cache = root, cache
         root.mkdir(parents=True, exist_ok=True)
@@ -82,19 +87,23 @@ class Project:
         self.write("engines.yaml", yaml.safe_dump({"version": 1, **rest, "models": models}, sort_keys=False))
 
     def start(self, *args, env=None, **options):
-        command = [sys.executable, "-m", "enginebuild", *map(str, args)]
+        """Start the plain command, in a new interpreter."""
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(command, cwd=self.root, env={**self.env, **(env or {})}, **pipes | options)
+        return subprocess.Popen(_command(args), cwd=self.root, env={**self.env, **(env or {})}, **pipes | options)
 
-    def run(self, *args, code=0, env=None):
+    def run(self, *args, code=0, env=None, plain=False):
         """Run a command, and assert its exit status unless `code` is None."""
-        process = self.start(*args, env=env)
-        try:
-            out, err = process.communicate(timeout=PATIENCE)
-        finally:
-            process.kill()
-        assert code in (None, process.returncode), f"exit {process.returncode}\n{err}\n{out}"
-        return Run(process.returncode, out, err)
+        if plain or self.plain:
+            process = self.start(*args, env=env)
+            try:
+                out, err = process.communicate(timeout=PATIENCE)
+            finally:
+                process.kill()
+            run = Run(process.returncode, out, err)
+        else:
+            run = Run(*preloaded.run(_command(args), self.root, {**self.env, **(env or {})}, PATIENCE))
+        assert code in (None, run.code), f"exit {run.code}\n{run.err}\n{run.out}"
+        return run
 
     def make(self, *args, **options):
         return self.run("make", "--json", *args, **options)
@@ -149,6 +158,10 @@ class Project:
             yield
         finally:
             path.unlink() if before is None else path.write_bytes(before)
+
+
+def _command(args):
+    return [sys.executable, "-m", "enginebuild", *map(str, args)]
 
 
 def bare_python(folder):

@@ -81,6 +81,7 @@ def test_specs_are_valid(block, tmp_path):
     assert spec.load(tmp_path / "engines.yaml").models
 
 
+@pytest.mark.plain
 def test_the_example_builds(example):
     assert len([name for name in example.make().built if name.startswith("engine:")]) == 6
     assert example.manifest["digits/digits.fp16.default.engine"]["check"]["inputs"] == "real"

@@ -19,6 +19,8 @@ from enginebuild.spec.resolved import Target
 from enginebuild.trt.runtime import cuda, library
 from tests.project import REPO
 
+pytestmark = pytest.mark.plain
+
 if sys.version_info >= (3, 11):
     import tomllib
 else:

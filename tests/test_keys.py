@@ -118,7 +118,7 @@ def released(request, tmp_path_factory):
     }
     project.spec(spec, targets={"ada": models.ADA})
     old = {"PYTHONPATH": os.pathsep.join([str(folder / "release"), project.env["PYTHONPATH"]])}
-    steps = project.run("lock", "--json", "--remote", folder / "remote", env=old).steps
+    steps = project.run("lock", "--json", "--remote", folder / "remote", env=old, plain=True).steps
     assert steps["adapt:adapted:fp32:ada"]["status"] == "built"
     which = [sys.executable, "-c", "import enginebuild; print(enginebuild.__file__)"]
     assert str(folder / "release") in subprocess.check_output(which, cwd=project.root, env=project.env | old, text=True)

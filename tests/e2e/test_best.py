@@ -5,6 +5,7 @@ tests/gpu/test_best.py runs a search on a real one.
 """
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ if "FAKE_FIGURES" in os.environ:
     from enginebuild.common import gpu
     figures = json.loads(os.environ["FAKE_FIGURES"])
     name = figures.get("gpu", "NVIDIA L4")
-    gpu.visible = lambda: [gpu.Gpu(f"GPU-fake-{os.getppid()}", name, 89, 7424, 24, "580.0", "13.0")]
+    gpu.visible = lambda: [gpu.Gpu(os.environ["FAKE_UUID"], name, 89, 7424, 24, "580.0", "13.0")]
     if "enginebuild.core.worker" in " ".join(sys.orig_argv):
         from enginebuild.errors import StepError
         from enginebuild.steps import bench, race, verify
@@ -54,7 +55,7 @@ if "FAKE_FIGURES" in os.environ:
 def gpu(**figures):
     """The environment of a machine with a GPU. `fp16_exact=1` is that variant's latency; any other takes 9 ms."""
     by_name = {key.replace("_", "."): {"ms": it} if isinstance(it, int | float) else it for key, it in figures.items()}
-    return {"FAKE_FIGURES": json.dumps(by_name)}
+    return {"FAKE_FIGURES": json.dumps(by_name), "FAKE_UUID": f"GPU-fake-{os.getpid()}"}
 
 
 def set_up(project, **keys):

@@ -138,6 +138,7 @@ def test_an_earlier_page_is_replaced_unless_it_was_edited(built, tmp_path):
 
 
 @linux_only
+@pytest.mark.plain
 def test_a_report_goes_to_a_device(built, tmp_path):
     summary_file = tmp_path / "summary.md"
     summary_file.write_text("earlier\n")
@@ -173,6 +174,7 @@ def test_make_always_prints_its_notes(status):
 
 
 @linux_only
+@pytest.mark.plain
 def test_an_interrupted_make_lists_its_steps(project, tmp_path):
     started = tmp_path / "started"
     hooked(project, [f"os.mkdir({str(started)!r})", "time.sleep(1000)"])
@@ -203,6 +205,7 @@ def test_clean_removes_only_ours_and_make_restores_it(built, tmp_path):
     assert not project.make("good").built
 
 
+@pytest.mark.plain
 def test_doctor(built):
     found = built.run("doctor", "--json", code=None).json
     assert found["targets"]["ada"]["build"]

@@ -11,7 +11,7 @@ import pytest
 from tests.models import ADA, hooked, linear, onnx_model, simple, torch_model
 from tests.project import is_running, linux_only, wait_until
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.plain]
 
 
 def test_a_factory_that_segfaults(project):

@@ -84,6 +84,7 @@ def test_an_engine_is_not_current_once_its_graph_has_been_replaced(project):
 
 
 @linux_only
+@pytest.mark.plain
 def test_another_builder_is_seen_behind_a_targets_interpreter(project, tmp_path):
     project.write("m.onnx", linear())
     project.write("../other/tensorrt_rtx-1.99.0.dist-info/METADATA", "")
@@ -149,6 +150,7 @@ def test_dry_runs_count_all_that_make_would_change(project):
 @linux_only
 @pytest.mark.parametrize("change", ["weights", "spec"])
 @pytest.mark.parametrize("command", ["make", "lock"])
+@pytest.mark.plain
 def test_a_slow_build_does_not_publish_over_a_newer_one(project, tmp_path, command, change):
     project.write("compare.py", WAITING_COMPARE)
     simple(project, compare="compare.py:error")
@@ -242,6 +244,7 @@ def test_hidden_files_are_no_drift_for_a_lock_that_never_saw_them(project):
     project.run("lock", "--check", *ONNX)
 
 
+@pytest.mark.plain
 def test_two_locks_at_once_keep_both_records(project):
     project.write("m.onnx", linear())
     project.spec({"a": onnx_model(), "b": onnx_model(precisions=["fp16"])})

@@ -81,6 +81,7 @@ def test_a_readers_own_log_checkpoint_and_writes_are_no_edit(project, tmp_path):
 
 
 @pytest.mark.parametrize("deps", [[], ["data"]], ids=["discovered", "declared"])
+@pytest.mark.plain
 def test_a_commit_to_the_log_while_the_step_runs_starts_it_again(project, deps):
     commit = "import sqlite3; sqlite3.connect('data/a.db', isolation_level=None).execute('update t set k=7 where k=3')"
     body = [

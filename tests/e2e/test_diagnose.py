@@ -1,6 +1,7 @@
 import os
 
 import onnx
+import pytest
 
 from enginebuild.commands.diagnose import FILES
 from tests.surgery.workshop import model, noise
@@ -58,6 +59,7 @@ def test_a_graph_that_builds(project):
     assert not (project / "build/diagnosis").exists()
 
 
+@pytest.mark.plain
 def test_a_crash_is_hunted_like_a_refusal(project):
     """No graph is known to crash this builder, so the crash is a fake: any try with a Softsign aborts."""
     project.write(

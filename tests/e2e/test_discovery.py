@@ -12,6 +12,8 @@ import yaml
 from tests.models import ADA, torch_model
 from tests.project import REPO, Project
 
+pytestmark = pytest.mark.plain
+
 MODEL = """
 import json, os, pkgutil, sys
 from concurrent.futures import ThreadPoolExecutor

@@ -1,6 +1,7 @@
 """An engine that misses on the GPU is built again from another graph. The builder is real, and the GPU is a FAKE."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -21,7 +22,7 @@ FAKE_GPU = """
 import json, os, pathlib, sys
 if "FAKE_FIGURES" in os.environ:
     from enginebuild.common import gpu
-    gpu.visible = lambda: [gpu.Gpu(f"GPU-fake-{os.getppid()}", "NVIDIA L4", 89, 7424, 24, "580.0", "13.0")]
+    gpu.visible = lambda: [gpu.Gpu(os.environ["FAKE_UUID"], "NVIDIA L4", 89, 7424, 24, "580.0", "13.0")]
     if "enginebuild.core.worker" in " ".join(sys.orig_argv):
         from enginebuild.steps import verify
 
@@ -44,7 +45,8 @@ if "FAKE_FIGURES" in os.environ:
 def gpu(*figures):
     """The environment of a machine whose GPU finds these errors, or these facts, one for each run."""
     return {
-        "FAKE_FIGURES": json.dumps([each if isinstance(each, dict) else {"errors": {"y": each}} for each in figures])
+        "FAKE_FIGURES": json.dumps([each if isinstance(each, dict) else {"errors": {"y": each}} for each in figures]),
+        "FAKE_UUID": f"GPU-fake-{os.getpid()}",
     }
 
 

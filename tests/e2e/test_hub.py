@@ -9,6 +9,8 @@ import pytest
 from tests.project import REPO, Project
 from tests.servers import http_server
 
+pytestmark = pytest.mark.plain
+
 
 def test_a_revision_is_resolved_once(project, tmp_path):
     def commit(*args):

@@ -11,6 +11,8 @@ import tensorrt_rtx
 from tests.models import ADA, linear, onnx_model
 from tests.project import REPO, bare_python
 
+pytestmark = pytest.mark.plain
+
 OLD = REPO / ".tools/rtx-1.4/bin/python"
 
 

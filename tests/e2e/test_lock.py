@@ -93,6 +93,7 @@ def test_comments_and_lfs_pointers_are_no_drift(checkout):
     checkout.run("lock", "--check")
 
 
+@pytest.mark.plain
 def test_pull_needs_no_inputs_and_neither_torch_nor_tensorrt(origin, checkout, tmp_path):
     strip(checkout)
     python = base_install(tmp_path / "bare")
@@ -173,6 +174,7 @@ def test_pruning_keeps_what_the_given_locks_name(origin, checkout, tmp_path):
     assert rollback.manifest == origin.manifest
 
 
+@pytest.mark.plain
 def test_code_is_checked_where_it_is_not_installed(project):
     hooked(project, ["import net", "os.path.expanduser('~')", "try: import overrides", "except ImportError: pass"])
     project.write("src/net.py", "X = 1")

@@ -23,6 +23,8 @@ from tests.models import hooked, onnx_model
 from tests.project import linux_only
 from tests.surgery.workshop import model
 
+pytestmark = pytest.mark.plain
+
 TOO_MANY = 1 << 48
 """More floats than a process can address."""
 

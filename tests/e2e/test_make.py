@@ -58,6 +58,7 @@ def test_a_second_run_does_nothing_and_says_so_in_a_line(built):
     assert built.run("make", "-q").text == ""
 
 
+@pytest.mark.plain
 def test_with_nothing_to_do_nothing_heavy_is_imported(built):
     log = built.run("make", env={"PYTHONPROFILEIMPORTTIME": "1"}).err
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
@@ -220,6 +221,7 @@ def test_a_terminal_gets_a_live_view_with_the_builders_phases(project):
     assert b"engine:m:fp32:ada" in seen
 
 
+@pytest.mark.plain
 def test_a_missing_extra_is_one_line_with_the_command(project, tmp_path):
     python, _ = bare_python(tmp_path / "bare")
     torch = {"torch": {"factory": "m.py:build"}, "inputs": {"x": [1]}, "python": str(python)}

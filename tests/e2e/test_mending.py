@@ -98,6 +98,7 @@ IN_MEND = """
 """A measure by which every graph misses, and that does something more when mending calls it."""
 
 
+@pytest.mark.plain
 def test_a_fault_of_the_machine_is_not_a_failed_mend(project):
     project.write("checks.py", IN_MEND.format(action="raise OSError(28, 'No space left on device')"))
     set_up(project, mlp(), compare="checks.py:error")
@@ -107,6 +108,7 @@ def test_a_fault_of_the_machine_is_not_a_failed_mend(project):
         assert f"started  {MEND}" in run.err
 
 
+@pytest.mark.plain
 def test_the_log_of_a_mend_can_be_read_while_it_runs(project):
     project.write("checks.py", IN_MEND.format(action="print('waiting'); time.sleep(600)"))
     set_up(project, mlp(), compare="checks.py:error")

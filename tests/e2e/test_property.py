@@ -9,6 +9,8 @@ import pytest
 
 from tests.models import ADA, AMPERE, linear, onnx_model, torch_model
 
+pytestmark = pytest.mark.plain
+
 HOOK = """
 import json
 import helper

@@ -37,7 +37,11 @@ __attribute__((constructor)) void hold(void) {
 }
 """
 
-pytestmark = [linux_only, pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")]
+pytestmark = [
+    linux_only,
+    pytest.mark.plain,
+    pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra"),
+]
 
 
 class Cluster:

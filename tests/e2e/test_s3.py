@@ -29,6 +29,7 @@ WEED = shutil.which("weed", path=os.pathsep.join([str(REPO / ".tools/conda/bin")
 SECRET = "dummy-secret-key"
 
 pytestmark = [
+    pytest.mark.plain,
     pytest.mark.skipif(not WEED, reason="needs SeaweedFS's `weed`, which .ci/run installs"),
     pytest.mark.skipif(not importlib.util.find_spec("s3fs"), reason="needs the s3 extra"),
 ]

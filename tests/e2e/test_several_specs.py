@@ -103,6 +103,7 @@ def test_make_stops_after_a_failed_spec_unless_told_to_keep_going(unbuilt):
 
 
 @linux_only
+@pytest.mark.plain
 def test_an_interrupt_ends_the_run_and_keeps_the_steps_of_earlier_specs(unbuilt, tmp_path):
     started = tmp_path / "started"
     hooked(unbuilt, [f"os.mkdir({str(started)!r})", "time.sleep(1000)"])

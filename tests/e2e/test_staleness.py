@@ -43,6 +43,7 @@ def test_each_input_is_in_just_the_keys_that_it_affects(project):
     assert run.steps["engine:m:fp32:ada"]["reasons"] == ["options.workspace: unset -> 1073741824"]
 
 
+@pytest.mark.plain
 def test_the_builders_version_is_in_the_key_of_engines_alone(project, tmp_path):
     """The newer version is a fake: an empty metadata folder, earlier on the path."""
     simple(project).make()
@@ -62,6 +63,7 @@ def test_a_plugin_library_is_in_the_key_of_engines_alone(project):
 
 
 @linux_only
+@pytest.mark.plain
 def test_the_platform_is_in_the_key_of_engines_alone(project, tmp_path):
     """The other CPU is a fake: only its name."""
     simple(project).make("--no-check")
@@ -73,6 +75,7 @@ def test_the_platform_is_in_the_key_of_engines_alone(project, tmp_path):
     assert run.steps["engine:m:fp32:ada"]["reasons"][0].endswith("-> linux-z80")
 
 
+@pytest.mark.plain
 def test_a_touch_changes_nothing_and_nor_does_a_disk_that_comes_back_with_other_inodes(project, tmp_path):
     """That is the most that a reboot can do to files. It also ends the shell, and its variables."""
     hooked(project, ["open('m.onnx').close()"]).make()
@@ -92,6 +95,7 @@ def test_models_and_targets_that_come_to_the_same_step_share_it(project):
     assert len({entry["sha256"] for entry in project.manifest.values()}) == 2
 
 
+@pytest.mark.plain
 def test_one_models_utils_is_never_served_to_another(project):
     project.write("m.onnx", linear())
     for name, scale in {"a": 2, "b": 3}.items():
@@ -147,6 +151,7 @@ def test_outputs_that_left_the_spec_are_removed_and_only_ours(project):
     assert set(project.manifest) == {"m/m.fp32.onnx", "m/m.fp32.ada.engine", "other/other.fp32.onnx"}
 
 
+@pytest.mark.plain
 def test_code_that_goes_through_the_whole_environment(project):
     hooked(project, ["dict(os.environ).get('GAIN')"])
     assert "all of os.environ" in project.run("lock", "--until", "onnx").err
@@ -157,6 +162,7 @@ def test_code_that_goes_through_the_whole_environment(project):
 
 
 @pytest.mark.parametrize("how", ["literal", "variable", "installed"])
+@pytest.mark.plain
 def test_a_copy_that_reads_the_original_checkout_is_not_served_its_own_files(project, tmp_path, how):
     folder = {"literal": repr(str(project / "src")), "variable": "os.environ['DATA']", "installed": "net.__path__[0]"}
     hooked(project, ["import net", f"open(os.path.join({folder[how]}, 'gain')).read()"])

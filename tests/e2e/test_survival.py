@@ -12,6 +12,8 @@ import pytest
 from tests.models import ADA, AMPERE, hooked, linear, onnx_model, simple
 from tests.project import Project, linux_only, wait_until
 
+pytestmark = pytest.mark.plain
+
 
 @pytest.fixture(scope="module")
 def origin(shared):

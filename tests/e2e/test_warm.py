@@ -9,7 +9,7 @@ import pytest
 from tests.models import ADA, BATCH, torch_model
 from tests.project import linux_only
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.plain]
 
 MODEL = """
 import os, random

@@ -159,6 +159,7 @@ def test_a_verdict_outlasts_the_gpu(project, builder):
 
 
 @pytest.mark.parametrize("machine", ["faked"], indirect=True)
+@pytest.mark.plain
 def test_a_timed_step_waits_for_its_gpu_or_takes_another(project, machine):
     env = {"FAKE_GPUS": "H100,H100", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     command = [sys.executable, "-c", "from enginebuild.common import gpu; print(gpu.visible()[0].uuid)"]

@@ -91,6 +91,7 @@ def test_it_passes_on_the_real_gpu(project, builder):
     assert (builder, CACHE_CASES[builder]) in passed
 
 
+@pytest.mark.plain
 def test_without_a_gpu_rtx_builds_and_the_rest_is_skipped_and_nothing_is_left(project, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     for name in ("temporary", "remote", "site"):
@@ -162,6 +163,7 @@ def test_caches_that_do_not_work_fail(project, fake_machine):
     assert not findings["ok"]
 
 
+@pytest.mark.plain
 def test_a_wrong_output_or_a_crash_in_the_serving_process_fails_that_case(project, fake_machine, tmp_path):
     fake_machine(ONLY_FP32 + FAULTY_LOADER)
     shutil.rmtree(next((tmp_path / "site").glob("tensorrt-*.dist-info")))

@@ -8,7 +8,7 @@ from tests.trt.graphs import LINEAR, model
 
 __all__ = ["machine"]
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.plain]
 
 NAMES = ("a", "b", "c")
 

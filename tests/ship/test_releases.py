@@ -129,6 +129,7 @@ def test_nothing_is_pushed_without_every_engine_or_a_required_check(ci, host, re
 
 
 @pytest.mark.parametrize("blow", ["registry killed", "Ctrl-C"])
+@pytest.mark.plain
 def test_an_interrupted_push_leaves_the_tag(ci, registry, call, blow):
     old = call(push, ci, registry.url(), None, goals=["m"]).image.digest
 
@@ -148,6 +149,7 @@ def test_an_interrupted_push_leaves_the_tag(ci, registry, call, blow):
     assert b"PASS" in registry.crane("validate", "--remote", "@/engines:v1")
 
 
+@pytest.mark.plain
 def test_a_registry_killed_during_a_pull_publishes_nothing(ci, host, registry, call):
     call(push, ci, registry.url(), None)
     killer = Recorder(lambda done, total: registry.kill() if total > 1 << 20 else None)
