@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tarfile
 
+import numpy as np
 import onnx
 import pytest
 
@@ -107,10 +108,7 @@ def released(request, tmp_path_factory):
     project.write("m.onnx", models.linear())
     project.write("adapted.onnx", onnx.parser.parse_model(NEEDS_ADAPTING))
     project.write("model.py", "import torch\n\ndef build():\n    return torch.nn.Linear(8, 8)\n")
-    project.python("""
-        import numpy, torch
-        numpy.savez("samples.npz", x=numpy.random.default_rng(0).standard_normal((4, 8), numpy.float32))
-    """)
+    np.savez(project / "samples.npz", x=np.random.default_rng(0).standard_normal((4, 8), np.float32))
     spec = {
         "m": models.onnx_model(precisions=["fp32", "fp16", "int8"], calibration="samples*.npz"),
         "adapted": models.onnx_model("adapted.onnx", triton=True),
@@ -169,7 +167,7 @@ def test_a_lock_file_of_a_release_still_checks_and_pulls(released, tmp_path):
 def test_a_host_sees_that_a_record_of_a_release_was_made_from_older_samples(released, tmp_path):
     checkout = released.clone(tmp_path / "checkout", tmp_path / "cache")
     remote = shutil.copytree(released.root.parent / "remote", tmp_path / "remote")
-    checkout.python("import numpy; numpy.savez('samples.npz', x=numpy.ones((4, 8), numpy.float32))")
+    np.savez(checkout / "samples.npz", x=np.ones((4, 8), np.float32))
     checkout.run("lock", "m:fp32", "--remote", remote)
     (checkout / "samples.npz").unlink()
     refusal = checkout.run("pull", "m:int8", "--remote", remote, code=1).err
