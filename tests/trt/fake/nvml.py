@@ -19,7 +19,9 @@ def cards():
 
 
 def uuid(index):
-    return f"GPU-{index + 1:08x}-0000-0000-0000-000000000000"
+    """Each of pytest's processes has cards of its own, or its builds would wait for the locks of the others'."""
+    owner = os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")
+    return f"GPU-{index + 1:08x}-0000-0000-0000-{owner:0>12}"
 
 
 def current_index():
