@@ -1,11 +1,19 @@
+import os
 import shutil
 import sys
 
 import pytest
 
+from enginebuild.core import process
 from tests.project import Project
 
 LONGEST_FIRST = ("tests/pytorch/test_apart.py", "tests/test_keys.py", "tests/e2e/")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """Many tests run the builder in their own process, so start those with the settings of malloc that workers get."""
+    os.environ.setdefault("GLIBC_TUNABLES", process._DEFAULT_ENVIRONMENT["GLIBC_TUNABLES"])
 
 
 def pytest_collection_modifyitems(items):

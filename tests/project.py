@@ -68,7 +68,7 @@ class Project:
             "PYTHONPATH": os.pathsep.join(filter(None, [str(REPO), os.environ.get("PYTHONPATH")])),
             "COLUMNS": "200",
         }
-        for name in ("ENGINEBUILD_REMOTE", "PYTHONDONTWRITEBYTECODE"):
+        for name in ("ENGINEBUILD_REMOTE", "GLIBC_TUNABLES", "PYTHONDONTWRITEBYTECODE"):
             self.env.pop(name, None)
 
     def __truediv__(self, name):
@@ -116,7 +116,8 @@ class Project:
 
     def python(self, program):
         """Run a program in the project's folder. This is how tests use torch, which they must not import."""
-        command = [sys.executable, "-B", "-c", textwrap.dedent(program)]
+        rarely_collect = "import gc; gc.set_threshold(400_000)\n"  # as workers do, since torch makes many objects
+        command = [sys.executable, "-B", "-c", rarely_collect + textwrap.dedent(program)]
         done = subprocess.run(command, cwd=self.root, env=self.env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout

@@ -1,3 +1,7 @@
+import gc
 import os
 
-collect_ignore = [] if os.environ.get("WITH_TORCH") else ["with_torch"]
+if os.environ.get("WITH_TORCH"):
+    gc.set_threshold(400_000)  # as workers do, since torch makes many objects
+else:
+    collect_ignore = ["with_torch"]
