@@ -126,7 +126,7 @@ def _run_and_exit(become, descriptor, request):
         os.environ.clear()
         os.environ.update(env)
         tempfile.tempdir = None
-        sys.path[:1] = [folder, *filter(None, env["PYTHONPATH"].split(os.pathsep))]
+        sys.path[:] = [folder, *dict.fromkeys(filter(None, env["PYTHONPATH"].split(os.pathsep) + sys.path[1:]))]
         found = importlib.machinery.PathFinder.find_spec("enginebuild")
         assert found.origin == enginebuild.__file__, "only a plain command can run another copy of enginebuild"
         become(descriptor)
