@@ -54,7 +54,7 @@ class Fork:
 
     def __init__(self, server, command, descriptor, stderr, cwd, env):
         """The fork gets a copy of `descriptor`: a worker its lifeline, and a command its socket to workers' server."""
-        with open(os.memfd_create("request"), "w") as request:
+        with tempfile.TemporaryFile("w+") as request:
             json.dump([command, str(cwd), env], request)
             request.seek(0)
             self._process = ForkedProcess(WarmProcess(server, size=0), stderr, descriptor, request.fileno())
