@@ -23,7 +23,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    Project.plain = sys.platform != "linux" or any(map(item.get_closest_marker, ("plain", "gpu", "slow")))
+    is_marked = any(map(item.get_closest_marker, ("plain", "gpu", "slow")))
+    Project.plain = is_marked or sys.platform != "linux" or bool(os.environ.get("PLAIN"))
 
 
 @pytest.fixture

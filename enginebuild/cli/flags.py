@@ -46,7 +46,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def add_remote(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--remote", metavar="URL", help="a shared cache: a folder, or an S3 or HTTP URL")
+    parser.add_argument("--remote", metavar="URL", help="a shared cache: a folder, or an S3, HTTP or OCI URL")
     parser.add_argument("--remote-read-only", dest="read_only", action="store_true", help="upload nothing")
 
 

@@ -192,7 +192,7 @@ class Model(Sources, PerTarget):
     preprocess: Preprocess | None = None
     """How pictures, sound or text become inputs. For a hub model, the default is its own processor."""
     calibration: Data | None = None
-    """Data for int8 and fp8: globs of pictures, sound, text or arrays, or `file.py:name` yielding dicts of arrays."""
+    """Data to quantise with: globs of pictures, sound, text or arrays, or `file.py:name` yielding dicts of arrays."""
     samples: Data | None = None
     """Inputs for the checks, in the same forms. The default is `calibration`, else seeded random inputs."""
     tolerance: Tolerance = {}
@@ -232,6 +232,6 @@ class Document(Included):
     output: SpecPath = "build"
     """The folder for engines, ONNX files and the manifest."""
     remote: SpecPath | None = None
-    """A shared cache: a folder, or an S3 or HTTP URL."""
+    """A shared cache: a folder, or an S3, HTTP or OCI URL."""
     defaults: Model = Model()
     """Any model key, for all models."""

@@ -87,7 +87,7 @@ class Tune(Section):
     precisions: Many[TablePrecisionName] = []
     """The precisions to try. The default is those that the target's GPUs and the model's data allow."""
     minutes: Annotated[float, Field(ge=0)] = DEFAULT_TUNE_MINUTES
-    """After this long, no further candidate is built. The last winner and the plainest candidate always are."""
+    """After this long, no further variant is built. The last winner and the plainest variant always are."""
 
 
 class Budget(Section):
