@@ -80,13 +80,13 @@ DATA: Kind[contracts.DataParams, contracts.NoFacts]
 DATA = Kind("data", revision=2)
 
 EXPORT: Kind[contracts.ExportParams, contracts.ExportFacts]
-EXPORT = Kind("export", revision=3, tools=_TORCH_TOOLS)
+EXPORT = Kind("export", revision=4, tools=_TORCH_TOOLS)
 
 PREPARE: Kind[contracts.PrepareParams, contracts.PrepareFacts]
 PREPARE = Kind("prepare", revision=4, tools=_ONNX_TOOLS)
 
 REFERENCE: Kind[contracts.ReferenceParams, contracts.ReferenceFacts]
-REFERENCE = Kind("reference", revision=3, tools=_ONNX_TOOLS)
+REFERENCE = Kind("reference", revision=4, tools=_ONNX_TOOLS)
 
 CALIBRATE: Kind[contracts.CalibrateParams, contracts.CalibrateFacts]
 CALIBRATE = Kind("calibrate", revision=2, tools=_ONNX_TOOLS)

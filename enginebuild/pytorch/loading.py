@@ -30,7 +30,9 @@ def load(description: TorchModel, job: Job[object]) -> Loaded:
     loaded: Loaded = devices.with_cpu_fallback(lambda: source.load(description, job), before_retry=modules.seed)
     if reference := description["wrap"]:
         wrap = loaded.watch(lambda: usercode.load(reference))
-        wrapped = devices.with_cpu_fallback(lambda: loaded.watch(lambda: wrap(loaded.module)))
+        wrapped = devices.with_cpu_fallback(
+            lambda: loaded.watch(lambda: wrap(loaded.module)), before_retry=modules.saved_generators()
+        )
         loaded.module = modules.unwrap(wrapped, reference)
     if description["wrap"] or description["call"]:
         loaded.program = None  # the module may now take other inputs than the program does

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,24 @@ from enginebuild.errors import StepError
 
 
 def seed() -> None:
-    """Seed every generator that a model may draw its first weights from."""
+    """Seed every generator that a model may draw from. Do it before the user's code, so that its own seed holds."""
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
+
+
+def saved_generators() -> Callable[[], None]:
+    """A function that puts those generators back as they are now."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    torch_state = torch.get_rng_state()
+
+    def restore() -> None:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
+
+    return restore
 
 
 def unwrap(module: Any, origin: str) -> torch.nn.Module:

@@ -10,7 +10,7 @@ from enginebuild.common import usercode
 from enginebuild.common.contracts import TorchModel
 from enginebuild.core.job import Job
 from enginebuild.errors import StepError
-from enginebuild.pytorch import checkpoint, modules, state_dicts
+from enginebuild.pytorch import checkpoint, devices, modules, state_dicts
 from enginebuild.pytorch.sources import Loaded, source_file, untraced
 
 if TYPE_CHECKING:
@@ -30,9 +30,15 @@ class Description(TorchModel):
 
 
 def load(description: Description, job: Job[object]) -> Loaded:
+    factory = usercode.load(description["factory"]) if "factory" in description else None
+    # A second try does not import the user's file again, so it starts from the seed that the file has left.
+    return devices.with_cpu_fallback(lambda: _load(factory, description, job), before_retry=modules.saved_generators())
+
+
+def _load(factory: Any, description: Description, job: Job[object]) -> Loaded:
     module = None
     if "factory" in description:
-        module = _make(description["factory"], description.get("args", {}))
+        module = _make(factory, description["factory"], description.get("args", {}))
     if "weights" not in description:
         return Loaded(module)
 
@@ -48,10 +54,8 @@ def load(description: Description, job: Job[object]) -> Loaded:
     return Loaded(module, transcript=None if allow_pickle else transcript)
 
 
-def _make(reference: str, args: dict[str, Any]) -> torch.nn.Module:
-    """Call the factory. `reference` may also name a module that is already made."""
-    factory = usercode.load(reference)
-    modules.seed()  # importing the user's file may have drawn random numbers
+def _make(factory: Any, reference: str, args: dict[str, Any]) -> torch.nn.Module:
+    """Call the factory that `reference` names. It may also be a module that is already made."""
     if isinstance(factory, torch.nn.Module):
         return modules.unwrap(factory, reference)
     try:
