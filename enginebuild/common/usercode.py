@@ -29,7 +29,10 @@ def load(reference: str) -> Any:
 
 def own_traceback(error: BaseException) -> str:
     """The frames of a traceback that are in the user's code; empty if there are none. The step's log has all frames."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_library(frame.filename)]
+    frames = list(traceback.extract_tb(error.__traceback__))
+    if isinstance(error, SyntaxError) and error.filename:  # a file that does not compile has no frame
+        frames.append(traceback.FrameSummary(error.filename, error.lineno, "<module>"))
+    frames = [frame for frame in frames if not is_library(frame.filename)]
     if not frames:
         return ""
     return "Traceback (your own code's frames):\n" + "".join(traceback.format_list(frames)).rstrip()

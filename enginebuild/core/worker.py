@@ -164,7 +164,7 @@ def _describe(error: BaseException, banned: Sequence[str]) -> str:
 
 def _headline(error: BaseException, banned: Sequence[str]) -> str:
     if isinstance(error, SyntaxError):
-        return f"{type(error).__name__}: {error}"  # with the file, which has no frame yet
+        return f"{type(error).__name__}: {error}"  # Python's own text for it takes several lines
     if isinstance(error, SystemExit):
         return f"the code called sys.exit({error.code!r})"
     if isinstance(error, ImportError) and (error.name or "").partition(".")[0] in banned:

@@ -68,7 +68,7 @@ def read(path: Path, label: str, allow_pickle: bool) -> Any:
     except Exception as error:
         if "TorchScript" in str(error):
             raise StepError(f"{label} is TorchScript: write a factory that returns torch.jit.load of it") from error
-        raise StepError(f"{label} is truncated, damaged or no checkpoint: {error}") from error
+        raise StepError(f"{label} is truncated, damaged or no checkpoint ({type(error).__name__}: {error})") from error
 
 
 def _is_safetensors(path: Path) -> bool:

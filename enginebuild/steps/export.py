@@ -61,6 +61,8 @@ def run(job: Job[ExportParams]) -> ExportFacts:
     facts: ExportFacts = {"bounds": exported.bounds, "shapes": input_shapes}
     if not exported.is_plain:
         facts["method"] = exported.attempt.method
+        if keeper:
+            print(f"the traced program is not kept: the export needed {exported.attempt}")
     return facts
 
 

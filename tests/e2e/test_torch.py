@@ -179,3 +179,13 @@ def test_if_the_other_exporter_would_work_it_is_named(project):
     """)  # fmt: skip
     project.spec({"m": torch_model("model.py:Fourier")})
     assert "set `export: {exporter: dynamo}`" in project.make("--until", "onnx", code=1).error
+
+
+def test_a_syntax_error_is_shown_without_our_own_frames(project):
+    project.write("model.py", "import torch\n\ndef build(:\n    pass\n")
+    project.spec({"m": torch_model()}, targets={"ada": ADA})
+    for run in (project.make(code=1), project.run("init", "model.py:build", "-f", "new.yaml", code=2)):
+        assert "SyntaxError" in run.err
+        assert 'model.py", line 3' in run.err
+        assert "def build(:" in run.err
+        assert "importlib" not in run.err

@@ -53,7 +53,9 @@ def run(tmp_path, capsys, monkeypatch):
         job = jobs.job(tmp_path, params, **({BY_PRODUCT: given} if given else {}))
         facts = export.run(job)
         files = {file.name: file.read_bytes() for file in job.out.iterdir() if file.name != BY_PRODUCT}
-        return job.out, (files, facts), "the kept program is used" not in capsys.readouterr().out
+        log = capsys.readouterr().out
+        (job.out.parent / "log").write_text(log)
+        return job.out, (files, facts), "the kept program is used" not in log
 
     return run
 
@@ -182,6 +184,16 @@ def test_extra_state_in_the_checkpoint_is_no_weight(run, tmp_path):
     kept, _, _ = run(2, tmp_path, HasExtraState, _extra_state=5)
     assert not run(3, kept, HasExtraState, _extra_state=5)[2]
     assert run(3, kept, HasExtraState, _extra_state=7)[2]
+
+
+def test_the_log_says_that_the_other_exporter_keeps_no_program(run, tmp_path):
+    def branching(net):
+        net.last = lambda self, y: y if self.gain.item() > 0 else -y
+        return net
+
+    kept, _, _ = run(2, tmp_path, wrap=branching)
+    assert not (kept / BY_PRODUCT).exists()
+    assert "the traced program is not kept: the export needed torchscript" in (kept.parent / "log").read_text()
 
 
 def test_a_wrap_that_is_watched_may_trace_the_model_itself(run, tmp_path):
