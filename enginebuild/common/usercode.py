@@ -19,7 +19,12 @@ def load(reference: str) -> Any:
     """The object that `reference` names. A file may import its neighbours, as a script can."""
     where, _, name = reference.rpartition(":")
     sys.path.insert(0, str(Path.cwd()))
-    module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+    try:
+        module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+    except (SyntaxError, ValueError) as error:
+        if "null bytes" not in str(error) or own_traceback(error):  # Python's message names no file
+            raise
+        raise StepError(f"{where} has null bytes, as a file in UTF-16 does: save it as UTF-8") from error
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:

@@ -189,3 +189,9 @@ def test_a_syntax_error_is_shown_without_our_own_frames(project):
         assert 'model.py", line 3' in run.err
         assert "def build(:" in run.err
         assert "importlib" not in run.err
+
+
+def test_code_in_utf_16_is_named(project):
+    project.spec({"m": torch_model()}, targets={"ada": ADA})
+    (project / "model.py").write_text("import torch\n\nbuild = torch.nn.Identity\n", "utf-16")
+    assert "model.py has null bytes, as a file in UTF-16 does" in project.make(code=1).err
