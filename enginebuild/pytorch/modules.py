@@ -12,14 +12,14 @@ from enginebuild.errors import StepError
 
 
 def seed() -> None:
-    """Seed every generator that a model may draw from. Do it before the user's code, so that its own seed holds."""
+    """Seed the random generators of Python, numpy and torch. This replaces any seed that the user's code has set."""
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
 
 
 def saved_generators() -> Callable[[], None]:
-    """A function that puts those generators back as they are now."""
+    """Save the random generators of Python, numpy and torch's CPU. Returns a function that restores them."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     torch_state = torch.get_rng_state()

@@ -12,6 +12,7 @@ from enginebuild.accuracy.cases import Arrays
 from enginebuild.common import faults, shapes, usercode, words
 from enginebuild.common.contracts import Feed, TensorInfo
 from enginebuild.errors import StepError
+from enginebuild.pytorch import modules
 from enginebuild.pytorch.call import Flat
 from enginebuild.pytorch.snapshot import Snapshot
 
@@ -167,14 +168,12 @@ def differ(expected: Arrays, actual: Arrays, most: float = _NEAR) -> bool:
 @contextlib.contextmanager
 def same_draws(device: torch.device) -> Iterator[None]:
     """Leave every global random generator as it was."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
+    restore = modules.saved_generators()
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):  # for the GPU's generator
             yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        restore()
 
 
 def _state_message(changed: list[str]) -> str:

@@ -55,7 +55,7 @@ def _load(factory: Any, description: Description, job: Job[object]) -> Loaded:
 
 
 def _make(factory: Any, reference: str, args: dict[str, Any]) -> torch.nn.Module:
-    """Call the factory that `reference` names. It may also be a module that is already made."""
+    """Call `factory`, unless it is an nn.Module already. `reference` is its name in the spec, for errors."""
     if isinstance(factory, torch.nn.Module):
         return modules.unwrap(factory, reference)
     try:

@@ -170,6 +170,7 @@ def test_no_code_in_the_file_runs(tmp_path):
     [
         (lambda data: data[: len(data) // 2], "truncated"),
         (lambda data: b"", "truncated"),
+        (lambda data: b"junk\n", r"no checkpoint \(KeyError: "),
         (lambda data: safetensors.torch.save(weights())[:-9], "truncated"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "Git LFS pointer"),
     ],
